@@ -1,0 +1,1 @@
+"""PBS and Slurm."""

@@ -1,0 +1,56 @@
+"""The command line: parse, call, print. Heavy imports stay inside the commands, so start-up is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ec2ddp import __version__
+from ec2ddp.errors import Ec2ddpError
+
+app = typer.Typer(
+    help="From a training script to multi-node PyTorch on EC2, and back to a zero bill.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ec2ddp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # A closed terminal or a `kill` cleans up as Ctrl-C does. Under nohup, SIGHUP stays ignored.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except Ec2ddpError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    if os.environ.get("EC2DDP_DEBUG"):
+        import traceback
+
+        traceback.print_exc()
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(exit_code)

@@ -1,0 +1,71 @@
+"""How workflows talk to whoever started them: progress, warnings, questions and a run's output."""
+
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+from ec2ddp.errors import DeclinedError, UsageError
+from ec2ddp.units import format_size
+
+
+@dataclass(frozen=True)
+class Console:
+    """Progress goes to stderr and a run's output to stdout. Subclass it to send them elsewhere."""
+
+    yes: bool = False
+    quiet: bool = False
+    # Set where stdout is kept for a JSON document.
+    output_to_stderr: bool = False
+
+    def say(self, message: str) -> None:
+        if not self.quiet:
+            self._write(message)
+
+    def warn(self, message: str) -> None:
+        self._write(f"warning: {message}")
+
+    def output(self, lines: bytes) -> None:
+        """Whole lines from a run, each with its node's prefix."""
+        stream = sys.stderr if self.output_to_stderr else sys.stdout
+        if hasattr(stream, "buffer"):
+            stream.buffer.write(lines)
+        else:  # A notebook takes text alone.
+            stream.write(lines.decode(errors="replace"))
+        stream.flush()
+
+    def confirm(self, question: str) -> None:
+        """Return if the user agrees, and raise otherwise."""
+        if self.yes:
+            return
+        if not sys.stdin.isatty():
+            raise UsageError(f"{question} There is no terminal to ask on. Add --yes to go ahead.")
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise DeclinedError("Nothing was changed.")
+
+    def _write(self, message: str) -> None:
+        try:
+            sys.stderr.write(message + "\n")
+            sys.stderr.flush()
+        except OSError:
+            pass  # A closed terminal must not cut a clean-up short.
+
+
+class Progress:
+    """Reports a long transfer every few seconds."""
+
+    EVERY_S = 3
+
+    def __init__(self, console: Console, label: str, total_bytes: int) -> None:
+        self._console, self._label, self._total = console, label, total_bytes
+        self._done = 0
+        self._reported = time.monotonic()
+        self._lock = threading.Lock()
+
+    def advance(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+            if time.monotonic() - self._reported >= self.EVERY_S:
+                self._reported = time.monotonic()
+                self._console.say(f"{self._label}: {format_size(self._done)} of {format_size(self._total)}")

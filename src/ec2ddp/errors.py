@@ -1,0 +1,47 @@
+"""Failures that are shown to the user as a message: what failed, where, and what to do next."""
+
+
+class Ec2ddpError(Exception):
+    """Something could not be done."""
+
+    exit_code = 1
+
+
+class UsageError(Ec2ddpError):
+    """The command line or the config file is wrong."""
+
+    exit_code = 2
+
+
+class SettingError(UsageError):
+    """One setting is wrong. It keeps the key, so that the config file's line can be named."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"--{key.replace('_', '-')}: {problem}")
+        self.key = key
+        self.problem = problem
+
+
+class DeclinedError(Ec2ddpError):
+    """The user said no to a confirmation."""
+
+
+class NoClusterError(Ec2ddpError):
+    """There is no cluster of that name."""
+
+
+class HostError(Ec2ddpError):
+    """Something failed on one host."""
+
+    def __init__(self, host: str, problem: str) -> None:
+        super().__init__(f"{host}: {problem}")
+        self.host = host
+        self.problem = problem
+
+
+class UnreachableError(HostError):
+    """A host did not answer, or its connection dropped. Trying again may help."""
+
+
+class HostKeyError(HostError):
+    """A host showed another key than the one remembered for it."""

@@ -1,0 +1,76 @@
+"""What the laptop keeps about a cluster: keys, a cache and logs. For EC2, AWS is the record."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ec2ddp.errors import Ec2ddpError
+
+FORMAT = 1
+LOCK_WAIT_S = 2
+
+
+def home() -> Path:
+    if chosen := os.environ.get("EC2DDP_HOME"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_state_path("ec2ddp")
+
+
+def cluster_folder(name: str) -> Path:
+    return home() / "clusters" / name
+
+
+def cluster_names() -> list[str]:
+    return sorted(path.parent.name for path in home().glob("clusters/*/cluster.json"))
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """A stored document, or None if it is missing or damaged."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if not isinstance(document, dict):
+        return None
+    if document.pop("format", FORMAT) != FORMAT:
+        raise Ec2ddpError(f"{path} was written by a newer ec2ddp. Upgrade this one.")
+    return document
+
+
+def write(path: Path, document: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **document}))
+
+
+def write_text(path: Path, text: str, mode: int = 0o600) -> None:
+    """Atomically, and never readable by others."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
+        file.write(text)
+    draft.replace(path)
+
+
+def forget(name: str) -> None:
+    shutil.rmtree(cluster_folder(name), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def changing(name: str) -> Iterator[None]:
+    """Held while a command creates, changes or removes the cluster."""
+    import filelock
+
+    lock = filelock.FileLock(home() / "locks" / f"{name}.lock")
+    try:
+        lock.acquire(timeout=LOCK_WAIT_S)
+    except filelock.Timeout:
+        raise Ec2ddpError(f"Another ec2ddp command is changing {name!r}. Wait for it to end.") from None
+    try:
+        yield
+    finally:
+        lock.release()

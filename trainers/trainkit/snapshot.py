@@ -1,0 +1,87 @@
+"""snapshot.pt: what a run needs to carry on. Rank 0 alone writes and reads it."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from trainkit.errors import TrainingError
+from trainkit.world import World, together
+
+FORMAT = 1
+PATH = Path("snapshot.pt")
+START_AFRESH = "Move it away to start afresh."
+
+
+def write_atomically(path: Path, content: Mapping[str, Any]) -> None:
+    """A crash or a full disk leaves the previous file whole."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            torch.save(dict(content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
+        temporary.unlink(missing_ok=True)
+        raise TrainingError(f"Cannot write {path.absolute()}: {error}. Check the free disk space.") from None
+
+
+def save(world: World, settings: Mapping[str, Any], shared: Mapping[str, Any], own: Any = None) -> None:
+    """Store rank 0's `shared` state and every rank's `own`. All ranks call this."""
+    ranks = [own] * world.size
+    if world.size > 1:
+        dist.gather_object(own, ranks if world.rank == 0 else None, dst=0, group=world.control)
+    content = {"format": FORMAT, "settings": dict(settings), **shared, "ranks": ranks}
+    together(world, lambda: write_atomically(PATH, content) if world.rank == 0 else None)
+
+
+def read(settings: Mapping[str, Any], path: Path = PATH) -> dict[str, Any] | None:
+    """The snapshot, if there is one. It must have been made with these settings."""
+    if not path.exists():
+        return None
+    try:
+        # torch.load skips the archive's checksums, so a flipped bit would pass as a weight.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise ValueError("wrong checksum")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        reason = type(error).__name__
+        raise TrainingError(f"{path} is damaged or not a snapshot ({reason}). {START_AFRESH}") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise TrainingError(
+            f"{path} has format {version}, and these trainers read format {FORMAT}. "
+            f"Resume it with the newer trainers that wrote it. {START_AFRESH}"
+        )
+    if version != FORMAT or not isinstance(content.get("settings"), dict) or "ranks" not in content:
+        raise TrainingError(f"{path} was not written by these trainers. {START_AFRESH}")
+    for name, value in settings.items():
+        if content["settings"].get(name) != value:
+            raise TrainingError(
+                f"{path} comes from a run with {name} {content['settings'].get(name)}, "
+                f"but this run has {value}. {START_AFRESH}"
+            )
+    return dict(content)
+
+
+def load(world: World, settings: Mapping[str, Any], shared: Sequence[str]) -> dict[str, Any] | None:
+    """Give each rank the `shared` keys of rank 0's snapshot, and its own part under "own".
+
+    Going through rank 0 means that nodes with no copy, or an older one, cannot disagree.
+    """
+    content = together(world, lambda: read(settings) if world.rank == 0 else None)
+    parts: list[Any] = [None] * world.size
+    if content is not None:
+        own = content["ranks"] + [None] * world.size  # the simple trainers may resume with more ranks
+        parts = [{**{key: content[key] for key in shared}, "own": own[rank]} for rank in range(world.size)]
+    mine: list[dict[str, Any] | None] = parts[:1]
+    if world.size > 1:
+        dist.scatter_object_list(mine, parts, src=0, group=world.control)
+    return mine[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -71,16 +71,24 @@ def read(settings: Mapping[str, Any], path: Path = PATH) -> dict[str, Any] | Non
     return dict(content)
 
 
-def load(world: World, settings: Mapping[str, Any], shared: Sequence[str]) -> dict[str, Any] | None:
-    """Give each rank the `shared` keys of rank 0's snapshot, and its own part under "own".
+def load(
+    world: World,
+    settings: Mapping[str, Any],
+    shared: Sequence[str],
+    keeper: Callable[[int], int] | None = None,
+) -> dict[str, Any] | None:
+    """Give each rank the `shared` keys of rank 0's snapshot.
 
+    With `keeper`, a rank also gets its part under "own", completed from the part of `keeper(rank)`.
     Going through rank 0 means that nodes with no copy, or an older one, cannot disagree.
     """
     content = together(world, lambda: read(settings) if world.rank == 0 else None)
     parts: list[Any] = [None] * world.size
     if content is not None:
-        own = content["ranks"] + [None] * world.size  # the simple trainers may resume with more ranks
-        parts = [{**{key: content[key] for key in shared}, "own": own[rank]} for rank in range(world.size)]
+        parts = [{key: content[key] for key in shared} for _ in parts]
+        if keeper:
+            for rank, part in enumerate(parts):
+                part["own"] = {**content["ranks"][keeper(rank)], **content["ranks"][rank]}
     mine: list[dict[str, Any] | None] = parts[:1]
     if world.size > 1:
         dist.scatter_object_list(mine, parts, src=0, group=world.control)

@@ -1,0 +1,50 @@
+"""Quotas, capacity and reservations: whether more instances may run."""
+
+import re
+from collections import Counter
+
+from tests.lab.harness.aws.catalog import vcpus
+from tests.lab.harness.aws.wire import require
+
+DEFAULT_QUOTA = 10_000
+QUOTA_NAMES = {
+    "L-DB2E81BA": "Running On-Demand G and VT instances",
+    "L-417A185B": "Running On-Demand P instances",
+    "L-1216C47A": "Running On-Demand Standard (A, C, D, H, I, M, R, T, Z) instances",
+    "L-3819A6DF": "All G and VT Spot Instance Requests",
+    "L-7212CCBC": "All P Spot Instance Requests",
+    "L-34B43A08": "All Standard (A, C, D, H, I, M, R, T, Z) Spot Instance Requests",
+}
+
+
+def quota_code(facts):
+    name = facts["InstanceType"]
+    family = 0 if re.match("g|vt", name) else 1 if name.startswith("p") else 2
+    return list(QUOTA_NAMES)[family + (3 if facts["InstanceLifecycle"] == "spot" else 0)]
+
+
+def check_room(region, wanted):
+    """`wanted` holds the facts of each instance that is about to run."""
+    account = region.account
+    everything = [*wanted, *(instance.facts for instance in region.running_instances())]
+    used, placed = Counter(), Counter()
+    for facts in everything:
+        used[quota_code(facts)] += vcpus(facts["InstanceType"])
+        placed[pool(facts)] += 1
+    for facts in wanted:
+        limit = account.quotas.get(quota_code(facts), DEFAULT_QUOTA)
+        code = "MaxSpotInstanceCountExceeded" if facts["InstanceLifecycle"] == "spot" else "VcpuLimitExceeded"
+        message = f"You have requested more vCPU capacity than your current vCPU limit of {limit} allows."
+        require(used[quota_code(facts)] <= limit, code, message)
+        if reservation := region.reservations.get(pool(facts)):
+            fits = placed[pool(facts)] <= reservation["TotalInstanceCount"]
+            require(fits, "ReservationCapacityExceeded", "The reservation does not have enough capacity.")
+            continue
+        name, zone = pool(facts)
+        stock = account.capacity.get((name, zone), account.capacity.get((name, "*")))
+        message = f"We currently do not have sufficient {name} capacity in the zone you requested ({zone})."
+        require(stock is None or placed[name, zone] <= stock, "InsufficientInstanceCapacity", message)
+
+
+def pool(facts):
+    return facts["CapacityReservationId"] or (facts["InstanceType"], facts["Placement"]["AvailabilityZone"])

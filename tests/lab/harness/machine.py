@@ -1,0 +1,151 @@
+"""One host as the daemon holds it: a disk, and while it is on, namespaces and a process 1."""
+
+import json
+import secrets
+import socket
+import subprocess
+import threading
+import time
+
+from tests.lab.harness import network, web
+from tests.lab.harness.disks import GUEST, image_mounts
+from tests.lab.harness.kernel import NetNamespace
+from tests.lab.harness.processes import wait_until
+from tests.lab.harness.requirements import SYSTEM_PATH
+
+METADATA_PORT = 8169
+REBOOT_STATUS = 11
+BOOTED = "var/lib/lab-booted"
+# Root on a host must not be able to reboot this machine, set its clock or reach its devices.
+CAPABILITIES = "-sys_boot,-sys_time,-sys_module,-sys_rawio,-mknod"
+
+
+class Machine:
+    def __init__(self, fleet, name, hostname, address, image, prepare_disk):
+        self.fleet, self.name, self.hostname, self.address = fleet, name, hostname, address
+        self.image, self.prepare_disk = image, prepare_disk
+        self.mounts = image_mounts(image)
+        self.on_power_off = lambda: None
+        self.lock = threading.RLock()
+        self.disk = self.init = self.namespace = self.public_ip = self.notice = None
+        self.firewall = ""
+        self.destroyed = False
+        self.token = secrets.token_urlsafe()
+
+    def start(self, public_ip):
+        with self.lock:
+            if self.init or self.destroyed:
+                return
+            if not self.disk:
+                disk = self.fleet.disks.create(self.name, self.image)
+                self.prepare_disk(disk)
+                self.disk = disk
+            self.public_ip, self.namespace = public_ip, NetNamespace()
+            if self.firewall:
+                self.nft(self.firewall)
+            self.port = self.fleet.network.plug(self.namespace, self.address, public_ip)
+            self.metadata = self.namespace.call(socket.create_server, ("127.0.0.1", METADATA_PORT))
+            web.serve(self.metadata, self.answer_metadata)
+            argv = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]
+            argv += ["bash", GUEST / "init", self.disk, self.hostname, *sum(self.mounts, ())]
+            env = {"PATH": SYSTEM_PATH, "LAB_CAPABILITIES": CAPABILITIES}
+            env["LAB_SSHD"] = "yes" if self.fleet.sshd_works else "no"
+            with open(self.disk / "var/log/console.log", "a") as console:
+                self.init = self.namespace.call(
+                    subprocess.Popen, argv, env=env, stdin=subprocess.PIPE, stdout=console, stderr=console
+                )
+            threading.Thread(target=self.watch, args=[self.init], daemon=True).start()
+
+    def watch(self, init):
+        status = init.wait()
+        with self.lock:
+            if self.init is not init:
+                return
+            self.stop()
+            if status == REBOOT_STATUS:
+                self.start(self.public_ip)
+                return
+        self.on_power_off()
+
+    def stop(self, abruptly=False):
+        """Shut down in good order, or else lose the cable first so that no peer is told."""
+        with self.lock:
+            init, self.init = self.init, None
+            if not init:
+                return
+            if not abruptly:
+                init.stdin.close()
+                init.wait(60)
+            self.fleet.network.unplug(self.port, self.address, self.public_ip)
+            init.kill()
+            init.wait()
+            init.stdin.close()
+            web.stop(self.metadata)
+            self.namespace.close()
+            self.namespace = None
+            (self.disk / BOOTED).unlink(missing_ok=True)
+
+    def destroy(self, abruptly=False):
+        with self.lock:
+            self.destroyed = True
+            self.stop(abruptly)
+            if self.disk:
+                self.fleet.disks.delete(self.disk)
+                self.disk = None
+
+    def reboot(self):
+        with self.lock:
+            self.stop()
+            self.start(self.public_ip)
+
+    def wait_booted(self, timeout=120):
+        """Wait until sshd has been started, and return the pid whose namespaces are the host's."""
+
+        def booted():
+            with self.lock:
+                assert not self.destroyed, f"{self.name} is terminated"
+                return self.init and (self.disk / BOOTED).exists() and self.init.pid
+
+        return wait_until(booted, timeout, f"{self.name} to boot")
+
+    def disk_path(self):
+        if not self.disk:
+            self.wait_booted()
+        return self.disk
+
+    def current_public_ip(self):
+        return self.public_ip if self.init else None
+
+    def set_firewall(self, rules):
+        if rules != self.firewall:
+            with self.lock:
+                self.firewall = rules
+                if self.namespace:
+                    self.nft(rules)
+
+    def nft(self, rules):
+        self.namespace.command("nft", "-f", "-", input=rules + "\n")
+
+    def shape(self, mbit):
+        network.shape(self.namespace, network.HOST_INTERFACE, mbit)
+
+    def bytes_sent(self):
+        return network.bytes_sent(self.namespace, network.HOST_INTERFACE)
+
+    def spot_notice(self, seconds):
+        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
+        self.notice = json.dumps({"action": "terminate", "time": moment})
+
+    def answer_metadata(self, method, path, headers, _body):
+        if path == "/latest/api/token":
+            lifetime = headers.get("X-aws-ec2-metadata-token-ttl-seconds", "")
+            valid = method == "PUT" and lifetime.isdigit() and 0 < int(lifetime) <= 21600
+            return (200, "text/plain", self.token) if valid else (400, "text/plain", "")
+        if headers.get("X-aws-ec2-metadata-token") != self.token:
+            return 401, "text/plain", ""
+        items = {
+            "/latest/meta-data/instance-id": self.name,
+            "/latest/meta-data/local-ipv4": str(self.address.ip),
+            "/latest/meta-data/spot/instance-action": self.notice,
+        }
+        return (200, "text/plain", items[path]) if items.get(path) else (404, "text/plain", "")

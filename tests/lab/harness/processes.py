@@ -1,0 +1,68 @@
+"""Starting processes inside the lab's namespaces, and waiting for things."""
+
+import shlex
+import subprocess
+import threading
+import time
+from concurrent.futures import Future
+
+from tests.lab.harness import kernel
+
+
+def wait_until(condition, timeout=30, what=None):
+    """Poll `condition` and return its first true value, or fail the test after `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {timeout} s for {what or condition}")
+        time.sleep(0.02)
+    return value
+
+
+def popen_inside(namespaces, argv, cwd, prefix=(), **options):
+    """A real Popen whose process is `argv` itself, so signals reach it.
+
+    `namespaces` maps nsenter's option names to namespace files.
+    """
+    defaults = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "start_new_session": True,
+    }
+    entered = [f"--{kind}={path}" for kind, path in namespaces.items() if kind != "pid"]
+    # A shell's background job ignores SIGINT, and would hand that down to the command.
+    command = ["/usr/bin/nsenter", *entered, *prefix, "/usr/bin/env", "--default-signal", f"--chdir={cwd}"]
+    started = Future()
+
+    def parent():
+        try:
+            kernel.enter(namespaces["pid"])
+            process = subprocess.Popen([*command, *map(str, argv)], **defaults | options)
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        process.args = list(map(str, argv))
+        started.set_result(process)
+        process.wait()  # a PID namespace cannot end while one of its processes is unreaped
+
+    threading.Thread(target=parent, daemon=True).start()
+    return started.result()
+
+
+def finish(process, input, timeout, check):
+    """Wait for `process`. A time-out, or with `check` a failure, is an assertion that shows the output."""
+    __tracebackhide__ = True
+    try:
+        stdout, stderr = process.communicate(input, timeout)
+        problem = f"exited with {process.returncode}" if check and process.returncode else None
+    except subprocess.TimeoutExpired as expired:
+        process.kill()
+        stdout, stderr = ((part or b"").decode(errors="replace") for part in (expired.stdout, expired.stderr))
+        problem = f"was still running after {timeout} s"
+    if problem:
+        raise AssertionError(
+            f"{shlex.join(process.args)} {problem}\n--- stdout\n{stdout}\n--- stderr\n{stderr}"
+        )
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

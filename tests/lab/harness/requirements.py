@@ -9,7 +9,20 @@ from pathlib import Path
 
 CLOUD_INIT = Path("/var/cache/ec2ddp-lab/cloud-init")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-PROGRAMS = ["ip", "nft", "nsenter", "ping", "rsync", "setpriv", "ssh", "sshd", "sudo", "tc", "unshare"]
+PROGRAMS = [
+    "curl",
+    "ip",
+    "nft",
+    "nsenter",
+    "ping",
+    "rsync",
+    "setpriv",
+    "ssh",
+    "sshd",
+    "sudo",
+    "tc",
+    "unshare",
+]
 
 
 @functools.cache

@@ -1,0 +1,206 @@
+"""The lab is only evidence if it refuses what AWS refuses, and if its hosts behave like machines."""
+
+import signal
+import sys
+from pathlib import Path
+from subprocess import TimeoutExpired
+
+import pytest
+from botocore.exceptions import ClientError
+
+from tests.lab.harness import wait_until
+
+PYTORCH = "Deep Learning OSS Nvidia Driver AMI GPU PyTorch 2.14 *"
+CLASSIC = "Deep Learning AMI GPU PyTorch 1.13.1 (Ubuntu 20.04) *"
+BARE_UP = Path(__file__).parents[1] / "benchmarks/bare_up.py"
+ALL_REDUCE = """
+import torch, torch.distributed as dist
+print("started", flush=True)
+dist.init_process_group("gloo")
+total = torch.ones(1)
+dist.all_reduce(total)
+print("sum", int(total))
+dist.destroy_process_group()
+"""
+USER_DATA = """#cloud-config
+bootcmd:
+  - echo booted >> /var/boots
+  - setsid -f sh -c 'until rm /tmp/off; do sleep 0.05; done; poweroff' >/dev/null 2>&1
+"""
+
+
+def images(ec2, name, **options):
+    return ec2.describe_images(Owners=["amazon"], Filters=[{"Name": "name", "Values": [name]}], **options)[
+        "Images"
+    ]
+
+
+def launch(ec2, count=1, image=PYTORCH, **options):
+    request = {
+        "ImageId": images(ec2, image, IncludeDeprecated=True)[0]["ImageId"],
+        "InstanceType": "g4dn.xlarge",
+    }
+    reply = ec2.run_instances(MinCount=count, MaxCount=count, **request | options)
+    return [instance["InstanceId"] for instance in reply["Instances"]]
+
+
+def refusal(function, *args, **options):
+    with pytest.raises(ClientError) as caught:
+        function(*args, **options)
+    return caught.value.response["Error"]["Code"]
+
+
+def new_group(ec2, name="test"):
+    return ec2.create_security_group(GroupName=name, Description=name)["GroupId"]
+
+
+def test_launches_that_aws_would_refuse(api_lab):
+    ec2 = api_lab.client("ec2")
+    api_lab.set_capacity("g5.xlarge", "*", 1)
+    api_lab.set_quota("L-DB2E81BA", 8)
+    ec2.create_placement_group(GroupName="near", Strategy="cluster")
+    before = api_lab.inventory()
+    small_disk = [{"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": 8}}]
+    for code, options in [
+        ("Unsupported", {"InstanceType": "g3.8xlarge"}),
+        ("Unsupported", {"Placement": {"AvailabilityZone": "us-west-2d"}}),
+        ("InsufficientInstanceCapacity", {"InstanceType": "g5.xlarge", "count": 2}),
+        ("VcpuLimitExceeded", {"count": 3}),
+        ("InvalidUserData.Malformed", {"UserData": "x" * 16385}),
+        ("InvalidBlockDeviceMapping", {"BlockDeviceMappings": small_disk}),
+        ("InvalidKeyPair.NotFound", {"KeyName": "absent"}),
+        ("InvalidGroup.NotFound", {"NetworkInterfaces": [{"DeviceIndex": 0, "Groups": ["sg-0"]}]}),
+        ("InvalidParameterValue", {"NetworkInterfaces": [{"DeviceIndex": 0, "InterfaceType": "efa"}]}),
+        ("InvalidParameterCombination", {"InstanceType": "t3.micro", "Placement": {"GroupName": "near"}}),
+    ]:
+        assert refusal(launch, ec2, **options) == code
+    assert api_lab.inventory() == before
+    assert not images(ec2, CLASSIC)
+    api_lab.offer_classic()
+    api_lab.set_quota("L-DB2E81BA", 32)
+    assert launch(ec2, image=CLASSIC, InstanceType="g3.8xlarge")
+
+
+def test_tokens_dependencies_and_clean_up(api_lab):
+    ec2, empty = api_lab.client("ec2"), api_lab.inventory()
+    group = new_group(ec2)
+    options = {"ClientToken": "once", "SecurityGroupIds": [group]}
+    ids = launch(ec2, 2, **options)
+    assert launch(ec2, 2, **options) == ids
+    assert refusal(launch, ec2, 3, **options) == "IdempotentParameterMismatch"
+    assert [len(api_lab.inventory()[kind]) for kind in ("instances", "volumes", "interfaces")] == [2, 2, 2]
+    api_lab.force_state(ids[0], "shutting-down")
+    assert refusal(ec2.delete_security_group, GroupId=group) == "DependencyViolation"
+    ec2.terminate_instances(InstanceIds=ids)
+    wait_until(lambda: not api_lab.instances())
+    assert refusal(launch, ec2, 2, **options) == "IdempotentInstanceTerminated"
+    assert api_lab.inventory() != empty
+    ec2.delete_security_group(GroupId=group)
+    assert api_lab.inventory() == empty
+
+
+def test_faults_reach_the_laptop_and_not_the_test(api_lab):
+    launch(api_lab.client("ec2"), 3)
+    api_lab.page_size(2)
+    api_lab.hide_new(1)
+    api_lab.fail("DescribeInstances", "RequestLimitExceeded")
+    api_lab.drop_reply("CreatePlacementGroup")
+    api_lab.hold_after(4)
+    script = """if True:
+        import boto3, contextlib
+        ec2 = boto3.client("ec2")
+        print([len(p["Reservations"][0]["Instances"]) for p in ec2.get_paginator("describe_instances").paginate()])
+        with contextlib.suppress(ec2.exceptions.ClientError):
+            ec2.create_placement_group(GroupName="near", Strategy="cluster")
+        print([len(ec2.describe_placement_groups()["PlacementGroups"]) for _ in range(2)], flush=True)
+        ec2.delete_placement_group(GroupName="near")
+        ec2.create_security_group(GroupName="held", Description="held")
+        print("answered")
+    """
+    assert len(api_lab.instances()) == 3
+    process = api_lab.popen([sys.executable, "-c", script])
+    assert api_lab.wait_held(process)
+    process.kill()
+    assert process.communicate(timeout=10)[0] == "[2, 1]\n[0, 1]\n"
+    assert process.returncode == -signal.SIGKILL
+    assert [group["GroupName"] for group in api_lab.inventory()["groups"].values()] == ["held"]
+    errors = [call.error for call in api_lab.calls if call.error]
+    assert errors == ["RequestLimitExceeded", "InvalidPlacementGroup.Duplicate"]
+
+
+def test_gloo_needs_the_rule_within_the_group(lab):
+    assert "2 nodes answer" in lab.run([sys.executable, BARE_UP]).stdout
+    ec2, [group] = lab.client("ec2"), lab.inventory()["groups"]
+    bastion, *nodes = [lab.host(instance["InstanceId"]) for instance in lab.instances()]
+    assert lab.run(["ping", "-c1", "-W1", bastion.private_ip], check=False).returncode
+    assert bastion.run("test -e /opt/pytorch", check=False).returncode
+
+    def all_reduce():
+        env = {
+            "MASTER_ADDR": nodes[0].private_ip,
+            "MASTER_PORT": "29500",
+            "WORLD_SIZE": "2",
+            "JOB": ALL_REDUCE,
+        }
+        command = '. /opt/pytorch/bin/activate; exec python -c "$JOB"'
+        return [node.popen(command, env=env | {"RANK": str(rank)}) for rank, node in enumerate(nodes)]
+
+    assert [rank.communicate(timeout=60)[0] for rank in all_reduce()] == ["started\nsum 2\n"] * 2
+
+    within = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}
+    ec2.revoke_security_group_ingress(GroupId=group, IpPermissions=[within])
+    rendezvous = within | {"IpProtocol": "tcp", "FromPort": 29500, "ToPort": 29500}
+    ec2.authorize_security_group_ingress(GroupId=group, IpPermissions=[rendezvous])
+    ranks = all_reduce()
+    # The ranks meet on 29500, and then one's connection to the other's random port gets no answer.
+    stuck = "ss -Htn state syn-sent '( dport != 29500 )' | grep -q ."
+    wait_until(lambda: any(node.run(stuck, check=False).returncode == 0 for node in nodes), 60)
+    with pytest.raises(TimeoutExpired):
+        ranks[0].wait(1.5)
+
+
+def test_power_off_stops_and_keeps_the_disk(lab):
+    ec2 = lab.client("ec2")
+    [on_demand] = launch(ec2, image=CLASSIC, UserData=USER_DATA)
+    [spot] = launch(ec2, UserData=USER_DATA, InstanceMarketOptions={"MarketType": "spot"})
+    host = lab.host(on_demand)
+    keys = host.run("cat /etc/ssh/*.pub; touch mine").stdout
+    address = host.public_ip
+    assert not lab.host(spot).path("/home/ubuntu/mine").exists()
+    activate = ". /opt/conda/etc/profile.d/conda.sh; conda activate pytorch"
+    assert host.run(f"{activate}; which python").stdout == "/opt/conda/envs/pytorch/bin/python\n"
+    assert "No module named" in host.run(f"{activate}; python -m ec2ddp", check=False).stderr
+
+    notice = f"""url={lab.env["EC2DDP_METADATA_URL"]}/latest
+        token=$(curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 60' $url/api/token)
+        curl -sf -H "X-aws-ec2-metadata-token: $token" $url/meta-data/spot/instance-action"""
+    lab.host(spot).spot_notice()
+    assert "terminate" in lab.host(spot).run(notice).stdout
+    assert host.run(notice, check=False).returncode
+
+    for instance_id, state in [(on_demand, "stopped"), (spot, "terminated")]:
+        lab.host(instance_id).write("/tmp/off", "")
+        lab.wait_state(instance_id, state)
+    ec2.start_instances(InstanceIds=[on_demand])
+    assert host.run("cat /etc/ssh/*.pub; test -e mine").stdout == keys
+    assert host.public_ip not in (address, None)
+    host.run("sudo reboot", check=False)
+    wait_until(lambda: host.path("/var/boots").read_text() == "booted\n" * 3)
+
+
+def test_plain_hosts_share_a_folder_and_lose_the_laptop(lab, tmp_path):
+    first, second = lab.plain_hosts(2, shared_dir=tmp_path)
+    (tmp_path / "note").write_text("shared\n")
+    assert first.run(f"ssh {second.name} cat {tmp_path}/note").stdout == "shared\n"
+    assert (first.ssh_logins(), second.ssh_logins()) == (0, 1)
+
+    ssh = ["ssh", "-i", lab.plain_key, "-oStrictHostKeyChecking=no", f"ubuntu@{first.name}"]
+    session = lab.popen([*ssh, "echo in; sleep 60"])
+    assert session.stdout.readline() == "in\n"
+    lab.cut_laptop()
+    assert session.wait(10) == 255
+    assert lab.run([*ssh, "true"], check=False).returncode == 255
+    lab.restore_laptop()
+    sent = lab.laptop_bytes_sent()
+    lab.run([*ssh, "cat >/dev/null"], input="x" * 1_000_000)
+    assert 1_000_000 < lab.laptop_bytes_sent() - sent < 1_200_000

@@ -10,9 +10,9 @@ from pathlib import Path
 PATH = Path("metrics.jsonl")
 
 
-def append(path: Path = PATH, **values: float) -> None:
+def append(**values: float) -> None:
     row = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-    with path.open("ab+") as file:
+    with PATH.open("ab+") as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # a killed run tore its last line

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor, nn, relu_
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ class BasicBlock(nn.Module):
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn1(self.conv1(x)).relu_()
-        y = self.bn2(self.conv2(y)) + self.downsample(x)
-        return y.relu_()
+        y = self.bn1(self.conv1(x)).relu_()
+        return relu_(self.bn2(self.conv2(y)) + self.downsample(x))
 
 
 class Bottleneck(nn.Module):
@@ -55,10 +54,9 @@ class Bottleneck(nn.Module):
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn1(self.conv1(x)).relu_()
+        y = self.bn1(self.conv1(x)).relu_()
         y = self.bn2(self.conv2(y)).relu_()
-        y = self.bn3(self.conv3(y)) + self.downsample(x)
-        return y.relu_()
+        return relu_(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
 class ResNet(nn.Module):

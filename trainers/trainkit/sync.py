@@ -104,7 +104,7 @@ def _powersgd(state, bucket):  # type: ignore[no-untyped-def]  # DDP rejects pos
 
 class PowerSGD(AllReduce):
     def wrap(self, example: Tensor) -> nn.Module:
-        self.hook = powerSGD_hook.PowerSGDState(  # type: ignore[no-untyped-call]
+        self.hook = powerSGD_hook.PowerSGDState(
             None, self.settings.powersgd_rank, start_powerSGD_iter=self.settings.powersgd_start
         )
         self.numbers_counted = 0

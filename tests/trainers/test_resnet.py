@@ -1,0 +1,142 @@
+import re
+
+import pytest
+import torch
+from trainkit.loop import training_requests
+from trainkit.models import SHAPES, ResNet
+from trainkit.options import Recipe
+from trainkit.world import World, free_port
+
+from tests.trainers import ranks
+from tests.trainers.ranks import assert_identical, metrics, weights
+
+SMALL = ("resnet.py", "--small", "--data", "synthetic", "--batch-size", 8)
+MODEL_BYTES = 4 * 19_994
+
+
+def final(job):
+    return weights(job.folder / "model.pt")
+
+
+def parameters(job):
+    return {name: tensor for name, tensor in final(job).items() if name.endswith(("weight", "bias"))}
+
+
+def test_models_have_the_usual_sizes():
+    with torch.device("meta"):
+        models = {name: ResNet(shape, 10) for name, shape in SHAPES.items()}
+    sizes = {name: sum(p.numel() for p in model.parameters()) for name, model in models.items()}
+    assert sizes == {"small": MODEL_BYTES / 4, "resnet18": 11_173_962, "resnet50": 23_520_842}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_one_process_learns(tmp_path, precision):
+    args = (*SMALL, "--batch-size", 16, "--max-steps", 60, "--log-every", 20, "--precision", precision)
+    rows = metrics(ranks.run(tmp_path, *args).folder)
+    assert rows[-1]["loss"] < rows[0]["loss"] * 0.7
+    assert rows[-1]["accuracy"] > 0.7
+    assert rows[-1]["samples_per_second"] > 0
+    assert (rows[-1]["step"], rows[-1]["bytes_sent"], rows[-1]["disagreement"]) == (60, 0, 0)
+
+
+def test_blocking_gossip_every_step_equals_ddp_at_two_nodes(tmp_path):
+    def train(name, *flags):
+        return ranks.run(tmp_path / name, *SMALL, "--max-steps", 5, *flags, nodes=[1, 1])
+
+    ddp = parameters(train("ddp"))
+    gossip = parameters(train("gossip", "--sync", "gossip", "--period", 1, "--blocking"))
+    torch.testing.assert_close(gossip, ddp, rtol=0, atol=1e-5)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(parameters(train("none", "--sync", "none")), ddp, rtol=0, atol=1e-3)
+
+
+def test_accumulation_equals_more_processes(tmp_path):
+    two = ranks.run(tmp_path / "two", *SMALL, "--max-steps", 3, nodes=[2])
+    one = ranks.run(tmp_path / "one", *SMALL, "--max-steps", 3, "--accumulation", 2)
+    torch.testing.assert_close(parameters(one), parameters(two), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes", "models_sent"),
+    [
+        ("--sync ddp --accumulation 2", [2, 1], 18 * 4 / 3),
+        ("--hook fp16", [1, 1], 18 / 2),
+        ("--hook powersgd --powersgd-start 2", [1, 1, 1], None),
+        ("--sync two-step --period 3", [2, 2], 6),
+        ("--sync two-step --period 3 --blend published", [1, 1], 6),
+        ("--sync gossip --period 3", [1, 2, 1], 6),
+        ("--sync post-local --period 3", [1, 1], 6),
+    ],
+)
+def test_killed_and_restarted_equals_uninterrupted(tmp_path, flags, nodes, models_sent):
+    args = (*SMALL, "--max-steps", 18, *flags.split())
+    whole = ranks.run(tmp_path / "whole", *args, nodes=nodes)
+    # Only this run evaluates and saves midway, with an exchange in flight: neither may change its course.
+    args += ("--save-every", 4, "--eval-every", 13)
+    ranks.kill_after_first_snapshot(ranks.start(tmp_path / "cut", *args, nodes=nodes))
+    resumed = ranks.run(tmp_path / "cut", *args, nodes=nodes)
+
+    assert re.search(r"^Resuming .* step (4|8|12|16)$", resumed.output(), re.MULTILINE)
+    assert_identical(final(resumed), final(whole))
+    last = metrics(resumed.folder)[-1]
+    assert last["val_samples"] == 250
+    assert last["bytes_sent"] == metrics(whole.folder)[-1]["bytes_sent"]
+    if models_sent:
+        assert last["bytes_sent"] == pytest.approx(models_sent * MODEL_BYTES, abs=1)
+    else:
+        assert 2 * 4 / 3 < last["bytes_sent"] / MODEL_BYTES < 6
+    assert (last["disagreement"] > 0) == ("two-step" in flags or "gossip" in flags)
+
+
+def test_a_finished_run_is_evaluated_again_and_other_settings_are_refused(tmp_path):
+    first = final(ranks.run(tmp_path, *SMALL, "--max-steps", 2))
+    (tmp_path / "node0/model.pt").unlink()
+    again = ranks.run(tmp_path, *SMALL, "--max-steps", 2)
+    assert "Nothing left to train" in again.output()
+    assert_identical(final(again), first)
+    assert "lr 0.1, but this run has 0.2" in ranks.start(tmp_path, *SMALL, "--lr", 0.2).error()
+    assert "processes per node [1]" in ranks.start(tmp_path, *SMALL, nodes=[2]).error()
+
+
+def test_reads_the_variables_of_mpirun_and_the_flag_of_launch(tmp_path):
+    shared = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2", "MASTER_PORT": str(free_port())}
+    processes = [
+        (
+            0,
+            {**shared, "OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_LOCAL_RANK": rank},
+            [f"--local-rank={rank}", *SMALL[1:], "--max-steps", 1],
+        )
+        for rank in "01"
+    ]
+    assert "rank 1 of 2 on cpu, node 0" in ranks.start_each(tmp_path, "resnet.py", processes).wait().output(1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--sync gossip --hook fp16", 2, "--hook needs --sync ddp"),
+        ("--period 10", 2, "--period needs --sync two-step"),
+        ("--sync gossip --alpha nan", 2, "a number from 0 to 1"),
+        ("--batch-size 4096", 1, "Lower --batch-size"),
+        ("--precision fp16", 1, "needs a GPU"),
+        ("--lr 1e30 --max-steps 4", 1, "diverged"),
+    ],
+)
+def test_bad_flags_are_explained(tmp_path, flags, status, message):
+    assert message in ranks.start(tmp_path, *SMALL, *flags.split()).error(status=status)
+    assert not (tmp_path / "node0/snapshot.pt").exists()
+
+
+def test_an_epoch_uses_each_image_once_and_the_next_reshuffles():
+    recipe = Recipe(epochs=2, batch_size=4, lr=0, weight_decay=0, accumulation=2)
+
+    def order(steps):
+        worlds = [World(rank, nodes=((0, 1), (2,))) for rank in range(3)]
+        return [
+            i for w in worlds for r in training_requests(w, recipe, 100, steps) for i in r.indices.tolist()
+        ]
+
+    first, second = order(range(4)), order(range(4, 8))
+    assert len(first) == len(set(first)) == len(set(second)) == 96
+    assert first != second
+    assert sorted(order(range(2, 6))) == sorted(order(range(2, 4)) + order(range(4, 6)))

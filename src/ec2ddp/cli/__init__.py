@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ec2ddp import __version__
+from ec2ddp.cli import batch
 from ec2ddp.errors import Ec2ddpError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+batch.register(app)
 
 
 def _print_version(wanted: bool) -> None:

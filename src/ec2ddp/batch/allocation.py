@@ -1,0 +1,133 @@
+"""`train` inside salloc or qsub -I: the batch script, in the foreground, on nodes that the user holds."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ec2ddp import config
+from ec2ddp.batch.resources import Resources
+from ec2ddp.console import Console
+from ec2ddp.errors import Ec2ddpError
+from ec2ddp.job import Job
+from ec2ddp.units import count
+
+if TYPE_CHECKING:
+    from ec2ddp.batch.login import Login
+    from ec2ddp.batch.runs import Submitted
+
+INTERRUPT_WAIT_S = 30
+
+
+@dataclass(frozen=True)
+class Allocation:
+    scheduler: str
+    job_id: str
+    nodes: int
+
+
+def current() -> Allocation | None:
+    env = os.environ
+    size = env.get("SLURM_JOB_NUM_NODES", "")
+    if env.get("SLURM_JOB_ID") and size.isdecimal():
+        return Allocation("slurm", env["SLURM_JOB_ID"], int(size))
+    if env.get("PBS_JOBID") and env.get("PBS_NODEFILE"):
+        return Allocation("pbs", env["PBS_JOBID"], len(read_nodefile(Path(env["PBS_NODEFILE"]))))
+    return None
+
+
+def read_nodefile(path: Path) -> list[str]:
+    """The hosts in the order of their first lines, as the batch script reads them."""
+    try:
+        lines = path.read_bytes().decode(errors="ignore").lower().split("\n")
+    except OSError as error:
+        raise Ec2ddpError(
+            f"PBS_NODEFILE {path}: {error.strerror}. Run this on the job's first node."
+        ) from None
+    if not (hosts := list(dict.fromkeys(filter(None, (re.sub(r"[^a-z0-9._-]", "", x) for x in lines))))):
+        raise Ec2ddpError(f"PBS_NODEFILE {path} names no host. Unset it if this is not a PBS job.")
+    return hosts
+
+
+def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, name: str = "default") -> int:
+    """Returns the exit status: of the first run that failed, if it is a sweep."""
+    from ec2ddp.batch import submit
+    from ec2ddp.batch.login import Login
+    from ec2ddp.batch.scheduler import NoSchedulerError, discover, named
+
+    resources = replace(
+        config.load(Resources, {}), login=None, nodes=1 if job.head_only else allocation.nodes
+    )
+    with Login(None, hidden=job.secret) as login:
+        scheduler = named(allocation.scheduler)
+        if allocation.scheduler == "pbs":
+            with contextlib.suppress(NoSchedulerError):
+                scheduler = discover(login, "pbs")
+        if not job.nproc_per_node:
+            resources = replace(resources, gpus_per_node=_gpus_per_node(allocation, login))
+        planned = submit.plan(job, resources, scheduler, name, in_allocation=True)
+        submit.describe(planned, console)
+        if dry_run:
+            console.output(os.fsencode("\n".join(planned.scripts.values())))
+            return 0
+        folders = submit.deploy(planned, login, console)
+        status = 0
+        try:
+            for variant, folder in zip(planned.variants, folders, strict=True):
+                run = submit.record(planned, variant, folder, allocation.job_id)
+                console.say(f"Running {run.id} on {count(run.nodes, 'node')} of job {run.job_id}")
+                code = _foreground(run, login, console)
+                console.say(f"{run.id} ended with exit status {code}. Its files are in {folder}/work.")
+                status = status or code
+        finally:
+            for folder in folders:
+                Path(folder, "secrets").unlink(missing_ok=True)
+    return status
+
+
+def _gpus_per_node(allocation: Allocation, login: "Login") -> int:
+    if allocation.scheduler == "slurm":
+        ask = "srun --overlap --nodes=1 --ntasks=1 --relative=0 sh -c 'echo ${SLURM_GPUS_ON_NODE:-0}'"
+        return int(login.text(ask, "srun cannot start anything in this allocation.").split()[-1])
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len([device for device in visible.split(",") if device])
+    if (listed := Path(os.environ.get("PBS_GPUFILE", ""))).is_file():
+        return len(listed.read_text().split()) // allocation.nodes
+    return int(login.text("nvidia-smi -L 2>/dev/null | grep -c ^GPU; exit 0", "nvidia-smi failed."))
+
+
+def _foreground(run: "Submitted", login: "Login", console: Console) -> int:
+    import subprocess
+    import threading
+
+    from ec2ddp.batch.runs import mark_stopped
+
+    # In a session of its own, so that Ctrl-C reaches ec2ddp alone, which then ends all nodes in order.
+    process = subprocess.Popen(
+        ["bash", f"{run.folder}/job.sh"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+    def show() -> None:
+        for line in process.stdout or ():
+            with contextlib.suppress(OSError):  # A closed pipe must not stall the run.
+                console.output(line)
+
+    relay = threading.Thread(target=show, daemon=True)
+    relay.start()
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        console.say(f"Stopping {run.id}. The allocation stays yours.")
+        mark_stopped(login, [run])
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(INTERRUPT_WAIT_S)
+        raise
+    finally:
+        relay.join(2)

@@ -1,0 +1,254 @@
+"""Submitted runs: the records kept of them here, and their logs, state and outputs on the cluster."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ec2ddp import shell, state
+from ec2ddp.batch.login import Login
+from ec2ddp.batch.scheduler import QueuedJob, named
+from ec2ddp.batch.script import TERMINATED
+from ec2ddp.console import Console
+from ec2ddp.errors import HostError, UnreachableError, UsageError
+from ec2ddp.units import count, format_size
+
+FOLDER_FORMAT = 1
+LIST_FILES = r"find . -name __pycache__ -prune -o \( -type f -o -type l \) -printf '%s %T@ %P\0'"
+
+POLL_S = 0.5
+# Schedulers are shared, and slow to list their jobs.
+ASK_SCHEDULER_EVERY_S = 10
+STOP_WAIT_S = 60
+LOG_CHUNK_BYTES = 4_000_000
+
+
+@dataclass(frozen=True)
+class Submitted:
+    id: str
+    name: str
+    job_name: str
+    submitted: float
+    scheduler: str
+    login: str | None
+    job_id: str
+    # Then the scheduler's job is the user's allocation, which outlives the run.
+    in_allocation: bool
+    folder: str
+    nodes: int
+    args: list[str]
+    sweep: str | None
+    params: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    exit_code: int | None = None
+    started: int | None = None
+    ended: int | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+def save(run: Submitted) -> None:
+    state.write(state.home() / "batch" / run.name / f"{run.id}.json", asdict(run))
+
+
+def recorded(name: str) -> list[Submitted]:
+    """Oldest first."""
+    documents = map(state.read, (state.home() / "batch").glob(f"{name}/*.json"))
+    return sorted((Submitted(**found) for found in documents if found), key=lambda run: run.submitted)
+
+
+def find(run_id: str | None, name: str) -> list[Submitted]:
+    """The run, or the sweep's runs, of that id. None means the latest. Needs no network."""
+    known = recorded(name)
+    return known[-1:] if run_id is None else [run for run in known if run_id in (run.id, run.sweep)]
+
+
+def statuses(runs: Sequence[Submitted]) -> list[Status]:
+    found: dict[str, Status] = {}
+    for (host, scheduler), group in _by_cluster(runs).items():
+        with Login(host) as login:
+            active = _active(login, scheduler)
+            found |= {run.id: _status(login, run, active.get(run.job_id)) for run in group}
+    return [found[run.id] for run in runs]
+
+
+def show_logs(
+    run: Submitted, console: Console, follow: bool, node: int | None = None, rank: int | None = None
+) -> int | None:
+    """Print the nodes' logs. Returns the job's exit status if it has ended."""
+    if node is not None and not 0 <= node < run.nodes:
+        raise UsageError(f"{run.id} has no node{node}. It has {count(run.nodes, 'node')}, counted from 0.")
+    offsets = dict.fromkeys(range(run.nodes) if node is None else [node], 0)
+    with Login(run.login) as login:
+        asked, status, previous = -float(ASK_SCHEDULER_EVERY_S), Status("queued"), None
+        while True:
+            # The state is read first: once it is final, so are the logs.
+            if status.ended or time.monotonic() - asked >= ASK_SCHEDULER_EVERY_S:
+                asked, job = time.monotonic(), _active(login, run.scheduler).get(run.job_id)
+            status = _status(login, run, job)
+            if status.state == "queued" and previous is None:
+                console.say(f"{run.id} is queued" + (f": {job.reason}" if job and job.reason else "."))
+            previous = status
+            while lines := _new_lines(login, run, offsets, status.over):
+                console.output(lines if rank is None else _of_rank(lines, rank))
+            if status.over:
+                return _conclude(login, run, status, console)
+            if not follow:
+                return None
+            time.sleep(POLL_S)
+
+
+def stop(runs: Sequence[Submitted], console: Console) -> None:
+    for (host, scheduler), group in _by_cluster(runs).items():
+        with Login(host) as login:
+            active = _active(login, scheduler)
+            live = [run for run in group if not _status(login, run, active.get(run.job_id)).over]
+            mark_stopped(login, live)
+            cancel(login, scheduler, [run.job_id for run in live if not run.in_allocation])
+            _wait_for_end(login, scheduler, live, console)
+            for run in group:
+                console.say(f"Stopped {run.id}." if run in live else f"{run.id} had already ended.")
+
+
+def mark_stopped(login: Login, runs: Sequence[Submitted]) -> None:
+    """Tells a stop from a time limit, and ends the tasks of a run that has no job of its own to cancel."""
+    lines = [
+        f"cd {shell.quote(run.folder)} && touch stopped && rm -f secrets"
+        + (f" && echo {TERMINATED} stop >>failed" if run.in_allocation else "")
+        for run in runs
+    ]
+    if lines:
+        login.run("\n".join([*lines, "exit 0"]), "The runs could not be marked as stopped.")
+
+
+def cancel(login: Login, scheduler: str, job_ids: Sequence[str]) -> None:
+    try:
+        if job_ids:
+            named(scheduler).cancel(login, job_ids)
+    except UnreachableError:
+        raise
+    except HostError:
+        # A job that ended by itself meanwhile is no failure.
+        active = _active(login, scheduler)
+        if any(active[job_id].state != "ending" for job_id in job_ids if job_id in active):
+            raise
+
+
+def fetch(run: Submitted, to: Path, console: Console) -> Path:
+    target = to / run.id
+    with Login(run.login) as login:
+        status = _status(login, run, _active(login, run.scheduler).get(run.job_id))
+        folder, missing = shell.quote(run.folder), f"{run.folder} cannot be read."
+        deployed = set(login.run(f"cat {folder}/deployed", missing).split(b"\0"))
+        # A running job may delete what is being listed.
+        listed = login.run(f"cd {folder}/work && {{ {LIST_FILES} || [[ ! -e ../ended ]]; }}", missing)
+        entries = [entry.split(b" ", 2) for entry in listed.split(b"\0")[:-1] if entry not in deployed]
+        size = format_size(sum(int(entry[0]) for entry in entries))
+        console.say(f"Fetching {count(len(entries), 'file')} ({size}) of {run.id}, which is {status.state}")
+        logs = login.text(f"cd {folder} && find . -maxdepth 1 -name 'node*.log' -o -name 'job.*'", missing)
+        login.download(run.folder, [name[2:] for name in logs.split() if name != "./job.sh"], target)
+        login.download(f"{run.folder}/work", [os.fsdecode(entry[2]) for entry in entries], target / "node0")
+    summary = {
+        "format": 1,
+        "id": run.id,
+        "name": run.job_name,
+        "cluster": run.name,
+        **asdict(status),
+        "nodes": run.nodes,
+        "args": run.args,
+        "sweep": run.sweep,
+        "params": run.params,
+        "hourly_usd": None,
+        "cost_usd": None,
+    }
+    state.write_text(target / "run.json", json.dumps(summary, indent=2), 0o644)
+    return target
+
+
+def _by_cluster(runs: Sequence[Submitted]) -> dict[tuple[str | None, str], list[Submitted]]:
+    groups: dict[tuple[str | None, str], list[Submitted]] = {}
+    for run in runs:
+        groups.setdefault((run.login, run.scheduler), []).append(run)
+    return groups
+
+
+def _active(login: Login, scheduler: str) -> dict[str, QueuedJob]:
+    """The user's own jobs alone, since a scheduler gives old ids out again."""
+    return {job.id: job for job in named(scheduler).jobs(login, login.user)}
+
+
+def _status(login: Login, run: Submitted, job: QueuedJob | None) -> Status:
+    script = f"cd {shell.quote(run.folder)} || exit; "
+    script += "" if job else "rm -f secrets; "  # A job that never started has not removed them.
+    script += "ls; grep -s . format started ended; exit 0"
+    lines = login.text(script, f"The folder of {run.id} is gone.").splitlines()
+    facts = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+    if facts.get("format") != [str(FOLDER_FORMAT)]:
+        raise HostError(login.label, f"{run.folder} was written by another version of ec2ddp. Use that one.")
+    started = int(facts["started"][0]) if facts.get("started") else None
+    code, ended = map(int, facts["ended"]) if facts.get("ended") else (None, None)
+    if code == 0:
+        return Status("succeeded", code, started, ended)
+    # After a failure the scheduler has yet to deliver the job's output, which may hold the cause.
+    if job and not (ended and run.in_allocation):
+        return Status("running" if started else "queued", None, started, ended)
+    if "stopped" in facts:
+        return Status("stopped", code, started, ended)
+    return Status("interrupted" if code in (None, TERMINATED) else "failed", code, started, ended)
+
+
+def _new_lines(login: Login, run: Submitted, offsets: dict[int, int], final: bool) -> bytes:
+    """The next whole lines of each node's log. Moves the offsets past them."""
+    limit = max(LOG_CHUNK_BYTES // len(offsets), 65536)
+    mark = os.urandom(8).hex()
+    reads = [
+        f"tail -c +{at + 1} node{node}.log | head -c {limit}; echo {mark}" for node, at in offsets.items()
+    ]
+    output = login.run("\n".join([f"cd {shell.quote(run.folder)} || exit", *reads]), "The logs are gone.")
+    lines = []
+    for node, chunk in zip(list(offsets), output.split(f"{mark}\n".encode()), strict=False):
+        whole = chunk[: chunk.rfind(b"\n") + 1] or (chunk if final or len(chunk) == limit else b"")
+        offsets[node] += len(whole)
+        lines.append(whole if whole.endswith(b"\n") or not whole else whole + b"\n")
+    return b"".join(lines)
+
+
+def _of_rank(lines: bytes, rank: int) -> bytes:
+    return b"".join(re.findall(rb"^\[node\d+ rank%d\] .*\n" % rank, lines, re.MULTILINE))
+
+
+def _conclude(login: Login, run: Submitted, status: Status, console: Console) -> int:
+    if status.state == "succeeded":
+        console.say(f"{run.id} succeeded.")
+        return 0
+    # What the script and the scheduler themselves said: a missing module, a time limit.
+    script = f"grep -asv '^\\[node[0-9]' {shell.quote(run.folder)}/job.out | tail -n 20"
+    if remarks := login.run(script, "The job's output cannot be read."):
+        console.output(remarks)
+    endings = {
+        "failed": f"failed with exit status {status.exit_code}",
+        "stopped": "was stopped",
+        "interrupted": "was interrupted: by its walltime, a lost node or a cancel from elsewhere",
+    }
+    console.say(f"{run.id} {endings[status.state]}.")
+    return status.exit_code or 1
+
+
+def _wait_for_end(login: Login, scheduler: str, runs: Sequence[Submitted], console: Console) -> None:
+    deadline = time.monotonic() + STOP_WAIT_S
+    while runs:
+        if time.monotonic() > deadline:
+            console.warn(f"the scheduler is still ending {count(len(runs), 'job')}. See `ec2ddp queue`.")
+            return
+        time.sleep(POLL_S)
+        active = _active(login, scheduler)
+        runs = [run for run in runs if not _status(login, run, active.get(run.job_id)).over]

@@ -109,7 +109,8 @@ def test_faults_reach_the_laptop_and_not_the_test(api_lab):
     script = """if True:
         import boto3, contextlib
         ec2 = boto3.client("ec2")
-        print([len(p["Reservations"][0]["Instances"]) for p in ec2.get_paginator("describe_instances").paginate()])
+        pages = ec2.get_paginator("describe_instances").paginate()
+        print([len(page["Reservations"][0]["Instances"]) for page in pages])
         with contextlib.suppress(ec2.exceptions.ClientError):
             ec2.create_placement_group(GroupName="near", Strategy="cluster")
         print([len(ec2.describe_placement_groups()["PlacementGroups"]) for _ in range(2)], flush=True)

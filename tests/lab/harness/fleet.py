@@ -2,8 +2,10 @@
 
 import ipaddress
 import json
+import os
 import shutil
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,6 +25,7 @@ class Fleet:
         self.root, self.network, self.disks = root, network, Disks(root)
         self.machines, self.addresses, self.shared_folders = {}, {}, []
         self.sshd_works = True
+        self.boot_slots = threading.Semaphore(2 * len(os.sched_getaffinity(0)))
         self.plain_key = root / "plain_key"
         generate_key(self.plain_key)
         serve_names(self.addresses)

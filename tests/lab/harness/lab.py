@@ -27,9 +27,9 @@ rm -rf --one-file-system "$root" || { sleep 1; rm -rf --one-file-system "$root";
 class Lab:
     """An AWS account whose instances really boot, and a laptop to use it from. Use it with `with`.
 
-    Instances are `pending` for `boot_seconds` and then boot, which takes about a second more. They are
-    `stopping` or `shutting-down` for `shutdown_seconds`. Each of the product's API calls takes
-    `api_latency` seconds. With `boot=False` there is only the API. Any region works.
+    Instances are `pending` for `boot_seconds` and then boot, a few at a time and about a second each.
+    They are `stopping` or `shutting-down` for `shutdown_seconds`. Each of the product's API calls
+    takes `api_latency` seconds. With `boot=False` there is only the API. Any region works.
 
     Attributes: `env` (the laptop's environment; edit it freely), `home` ($HOME and the default working
     folder), `state_dir` ($EC2DDP_HOME) and `plain_key` (logs in to `plain_hosts`). The laptop sees this

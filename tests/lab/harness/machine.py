@@ -1,9 +1,11 @@
 """One host as the daemon holds it: a disk, and while it is on, namespaces and a process 1."""
 
+import contextlib
 import json
 import secrets
 import socket
 import subprocess
+import sys
 import threading
 import time
 
@@ -14,8 +16,8 @@ from tests.lab.harness.processes import wait_until
 from tests.lab.harness.requirements import SYSTEM_PATH
 
 METADATA_PORT = 8169
-REBOOT_STATUS = 11
-BOOTED = "var/lib/lab-booted"
+POWER_OFF_STATUS, REBOOT_STATUS = 10, 11
+BOOTED, CONSOLE = "var/lib/lab-booted", "var/log/console.log"
 # Root on a host must not be able to reboot this machine, set its clock or reach its devices.
 CAPABILITIES = "-sys_boot,-sys_time,-sys_module,-sys_rawio,-mknod"
 
@@ -50,11 +52,25 @@ class Machine:
             argv += ["bash", GUEST / "init", self.disk, self.hostname, *sum(self.mounts, ())]
             env = {"PATH": SYSTEM_PATH, "LAB_CAPABILITIES": CAPABILITIES}
             env["LAB_SSHD"] = "yes" if self.fleet.sshd_works else "no"
-            with open(self.disk / "var/log/console.log", "a") as console:
+            with open(self.disk / CONSOLE, "a") as console:
                 self.init = self.namespace.call(
                     subprocess.Popen, argv, env=env, stdin=subprocess.PIPE, stdout=console, stderr=console
                 )
             threading.Thread(target=self.watch, args=[self.init], daemon=True).start()
+
+    def start_in_turn(self, public_ip):
+        """Boot only a few at once: dozens would starve the API and the command that is being tested."""
+        self.fleet.boot_slots.acquire()
+
+        def release_when_booted():
+            with contextlib.suppress(AssertionError):  # a boot that is stuck must not hold up the others
+                wait_until(lambda: not self.init or self.booted_pid(), timeout=10)
+            self.fleet.boot_slots.release()
+
+        try:
+            self.start(public_ip)
+        finally:
+            threading.Thread(target=release_when_booted, daemon=True).start()
 
     def watch(self, init):
         status = init.wait()
@@ -65,6 +81,8 @@ class Machine:
             if status == REBOOT_STATUS:
                 self.start(self.public_ip)
                 return
+            if status != POWER_OFF_STATUS:
+                print(f"{self.name} crashed:", (self.disk / CONSOLE).read_text()[-2000:], file=sys.stderr)
         self.on_power_off()
 
     def stop(self, abruptly=False):
@@ -101,12 +119,12 @@ class Machine:
     def wait_booted(self, timeout=120):
         """Wait until sshd has been started, and return the pid whose namespaces are the host's."""
 
-        def booted():
-            with self.lock:
-                assert not self.destroyed, f"{self.name} is terminated"
-                return self.init and (self.disk / BOOTED).exists() and self.init.pid
+        return wait_until(self.booted_pid, timeout, f"{self.name} to boot")
 
-        return wait_until(booted, timeout, f"{self.name} to boot")
+    def booted_pid(self):
+        with self.lock:
+            assert not self.destroyed, f"{self.name} is terminated"
+            return self.init and (self.disk / BOOTED).exists() and self.init.pid
 
     def disk_path(self):
         if not self.disk:

@@ -91,7 +91,7 @@ class Instance:
                 "pending", seconds, lambda _: None, lambda: self.terminate("Client.VolumeLimitExceeded")
             )
         else:
-            self.move("pending", seconds, lambda machine: machine.start(address), self.become_running)
+            self.move("pending", seconds, lambda machine: machine.start_in_turn(address), self.become_running)
 
     def become_running(self):
         self.state = "running"

@@ -1,0 +1,1 @@
+"""Comparing fetched runs, in a table and on a page."""

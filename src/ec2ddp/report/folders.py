@@ -1,0 +1,155 @@
+"""Finds run folders, and sums each up."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ec2ddp.console import Console
+from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.report.curves import Metrics, finite, no_metrics, read_metrics
+from ec2ddp.units import format_size
+
+FORMAT = 1
+LARGEST_RECORD_BYTES = 4 << 20
+SLOW_TO_READ_BYTES = 20_000_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One run, as `--json` prints it. None is unknown."""
+
+    id: str
+    name: str | None
+    state: str | None
+    exit_code: int | None
+    nodes: int | None
+    args: list[str]
+    sweep: str | None
+    params: dict[str, str]
+    steps: int | None
+    loss: float | None
+    accuracy: float | None
+    best_accuracy: float | None
+    samples_per_second: float | None
+    bytes_sent: int | None
+    disagreement: float | None
+    duration_seconds: float | None
+    hourly_usd: float | None
+    cost_usd: float | None
+    folder: str
+    notes: list[str]
+
+    @property
+    def settings(self) -> str:
+        """What tells this run from its neighbours."""
+        return " ".join(f"{key}={value}" for key, value in self.params.items()) or shlex.join(self.args)
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: Summary
+    metrics: Metrics
+
+
+def _record(folder: Path) -> tuple[dict[str, Any], str | None]:
+    """run.json, or why it is of no use. A run made by hand has none."""
+    try:
+        with (folder / "run.json").open("rb") as file:
+            record = json.loads(file.read(LARGEST_RECORD_BYTES))
+    except FileNotFoundError:
+        return {}, None
+    except (OSError, ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        return {}, "run.json is unreadable; fetch the run again"
+    if record.get("format") != FORMAT:
+        return {}, f"run.json has format {record.get('format')}, not {FORMAT}; upgrade ec2ddp to read it"
+    return record, None
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("run.json", "metrics.jsonl", "node0"))
+
+
+def _runs_in(root: Path) -> list[Path]:
+    """Oldest first."""
+    folders = sorted(path for path in root.iterdir() if _is_run(path)) if root.is_dir() else []
+    return sorted(folders, key=lambda folder: finite(_record(folder)[0].get("started")) or 0)
+
+
+def find(names: Sequence[str], root: Path) -> list[Path]:
+    """The folders meant by run ids, sweep ids and paths; with no names, all under `root`."""
+    known = _runs_in(root)
+    if not names and not known:
+        raise Ec2ddpError(f"There are no runs in {root}. Bring one back with `ec2ddp fetch`, or give --from.")
+    found = [] if names else known
+    for name in names:
+        path = Path(name)
+        matches = [folder for folder in known if name in (folder.name, _record(folder)[0].get("sweep"))]
+        matches = matches or ([path] if _is_run(path) else _runs_in(path))
+        if not matches:
+            raise UsageError(
+                f"{name!r} is not a run or sweep in {root}, nor a folder with run.json or metrics.jsonl. "
+                "If the run is still on its cluster, bring it back with `ec2ddp fetch`."
+            )
+        found += matches
+    return list({folder.resolve(): folder for folder in found}.values())
+
+
+def _metrics(folder: Path, console: Console) -> tuple[Metrics, str | None]:
+    """The file nearest to the top of the lowest node's outputs."""
+    files = sorted(
+        (path.relative_to(folder) for path in folder.rglob("metrics.jsonl") if path.is_file()),
+        key=lambda path: (len(path.parts) > 1, path.parts[0] != "node0", len(path.parts), path),
+    )
+    if not files:
+        return no_metrics("no metrics.jsonl"), None
+    try:
+        if (size := (folder / files[0]).stat().st_size) > SLOW_TO_READ_BYTES:
+            console.say(f"Reading {format_size(size)} of metrics")
+        metrics = read_metrics(folder / files[0])
+    except OSError as error:
+        return no_metrics(f"{files[0]}: {error.strerror}"), None
+    return metrics, f"read {files[0]}, one of {len(files)} metrics files" if len(files) > 1 else None
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _whole(value: object) -> int | None:
+    result = finite(value)
+    return None if result is None else round(result)
+
+
+def read_run(folder: Path, console: Console) -> Run:
+    record, record_note = _record(folder)
+    metrics, metrics_note = _metrics(folder, console)
+    started, ended = finite(record.get("started")), finite(record.get("ended"))
+    args, params, pace = record.get("args"), record.get("params"), metrics.pace.mean()
+    summary = Summary(
+        id=str(record.get("id") or folder.resolve().name),
+        name=_text(record.get("name")),
+        state=_text(record.get("state")),
+        exit_code=_whole(record.get("exit_code")),
+        nodes=_whole(record.get("nodes")),
+        args=[str(arg) for arg in args] if isinstance(args, list) else [],
+        sweep=_text(record.get("sweep")),
+        params={key: str(value) for key, value in params.items()} if isinstance(params, dict) else {},
+        steps=_whole(metrics.latest.get("step")),
+        loss=metrics.loss.last,
+        accuracy=None if metrics.accuracy.last is None else metrics.as_fraction(metrics.accuracy.last),
+        best_accuracy=metrics.best_accuracy,
+        samples_per_second=1 / pace if pace else None,
+        bytes_sent=_whole(metrics.latest.get("bytes_sent")),
+        disagreement=metrics.latest.get("disagreement"),
+        duration_seconds=None if started is None or ended is None else max(0, ended - started),
+        hourly_usd=finite(record.get("hourly_usd")),
+        cost_usd=finite(record.get("cost_usd")),
+        folder=str(folder),
+        notes=[note for note in (record_note, metrics_note, *metrics.notes) if note],
+    )
+    return Run(summary, metrics)

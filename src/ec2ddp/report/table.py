@@ -1,0 +1,31 @@
+"""The comparison's cells, shared by the terminal and the page."""
+
+from ec2ddp.report.folders import Summary
+from ec2ddp.units import format_duration, format_size, format_usd
+
+HEADER = ("Run", "State", "Nodes", "Steps", "Loss", "Accuracy", "Samples/s", "Sent", "Time", "Cost", "Job")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise steer the terminal or break the page."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def cells(run: Summary) -> list[str]:
+    def shown(value: float | None, form: str) -> str | None:
+        return None if value is None else format(value, form)
+
+    row = [
+        run.id,
+        f"{run.state} ({run.exit_code})" if run.exit_code and run.state else run.state,
+        shown(run.nodes, "d"),
+        shown(run.steps, ",d"),
+        shown(run.loss, "#.4g"),
+        shown(run.accuracy, ".2%"),
+        shown(run.samples_per_second, ",.0f" if (run.samples_per_second or 0) >= 100 else ".3g"),
+        None if run.bytes_sent is None else format_size(run.bytes_sent),
+        None if run.duration_seconds is None else format_duration(run.duration_seconds),
+        format_usd(run.cost_usd, digits=4 if 0 < (run.cost_usd or 0) < 0.01 else 2),
+        " ".join(filter(None, [run.name, run.settings])),
+    ]
+    return [printable(cell or "-") for cell in row]

@@ -18,12 +18,18 @@ TICK_S = 5
 # A busy peer ticks, so this much silence means that it is gone.
 SILENCE_S = 30
 
+GREETING = b"ec2ddp agent ready\n"
+
 _HEADER = struct.Struct(">cI")
 _JSON, _DATA, _TICK = b"J", b"D", b"T"
 
 
 class NodeError(Exception):
     """A failure that is meant for the user to read."""
+
+
+class HungUp(ConnectionError):
+    """The stream has ended, broken or gone silent."""
 
 
 class Stream(Protocol):
@@ -52,7 +58,7 @@ class Wire:
         while True:
             kind, size = _HEADER.unpack(self.take(_HEADER.size))
             if kind not in (_JSON, _DATA, _TICK) or size > self.max_frame_bytes:
-                raise ConnectionError("the peer does not speak ec2ddp's protocol")
+                raise HungUp("the peer does not speak ec2ddp's protocol")
             payload = self.take(size)
             if kind == _DATA:
                 return payload
@@ -90,12 +96,20 @@ class Wire:
             self._fill()
         return self.take(self._received.find(b"\n") + 1 or limit)
 
+    def skip_to_greeting(self) -> None:
+        """A login may print anything before the agent starts."""
+        while self.read_line() != GREETING:
+            pass
+
     def close(self) -> None:
         self.stream.close()
 
     def _send_frame(self, kind: bytes, payload: bytes) -> None:
         with self._sending:
-            self.stream.sendall(_HEADER.pack(kind, len(payload)) + payload)
+            try:
+                self.stream.sendall(_HEADER.pack(kind, len(payload)) + payload)
+            except Exception as error:  # An SSH library has errors of its own.
+                raise HungUp(str(error) or "the connection stalled") from error
 
     def take(self, size: int) -> bytes:
         while len(self._received) < size:
@@ -105,20 +119,23 @@ class Wire:
         return taken
 
     def _fill(self) -> None:
-        data = self.stream.recv(CHUNK_BYTES)
+        try:
+            data = self.stream.recv(CHUNK_BYTES)
+        except Exception as error:
+            raise HungUp(str(error) or "the connection went silent") from error
         if not data:
-            raise ConnectionError("the connection was closed")
+            raise HungUp("the connection was closed")
         self._received += data
 
 
-def dial(address: str, port: int, hello: dict[str, Any], timeout_s: float) -> tuple[Wire, socket.socket]:
+def dial(address: str, port: int, hello: dict[str, Any], timeout_s: float) -> Wire:
     """Connect to another node's listener. `hello` holds the token that it asks for."""
     connection = socket.create_connection((address, port), timeout_s)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.settimeout(SILENCE_S)
     wire = Wire(connection)
     wire.send(hello)
-    return wire, connection
+    return wire
 
 
 def listen(address: str, token: str, handle: Callable[[Wire, dict[str, Any]], None]) -> int:

@@ -1,0 +1,35 @@
+"""File locks. The kernel frees one when its holder dies, so a held lock also proves a live process."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from typing import IO
+
+
+def acquire(path: str, wait_s: float) -> IO[str] | None:
+    """The locked file, which holds the lock until it is closed, or None if time ran out."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    file = open(path, "a")  # noqa: SIM115
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                return None
+            time.sleep(0.05)
+
+
+def is_held(path: str) -> bool:
+    try:
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -1,0 +1,81 @@
+"""The one owner of a host's folder layout. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Root:
+    """Everything that ec2ddp keeps on one host."""
+
+    path: str
+
+    def code(self, project: str) -> str:
+        return f"{self.path}/code/{project}"
+
+    def code_version(self, project: str) -> str:
+        return f"{self.path}/code/{project}.version"
+
+    def environment(self, key: str) -> str:
+        return f"{self.path}/envs/{key}"
+
+    def mirror(self, node: str) -> Root:
+        """Where the door keeps a spot node's runs, in that node's own layout."""
+        return Root(f"{self.mirrors}/{node}")
+
+    def run(self, run_id: str) -> RunPaths:
+        return RunPaths(self, run_id)
+
+    def data_path(self, destination: str) -> str:
+        """Where pushed or downloaded data lies. Relative destinations are linked into every run."""
+        return os.path.normpath(os.path.join(self.data, os.path.expanduser(destination)))
+
+    @property
+    def mirrors(self) -> str:
+        return f"{self.path}/mirror"
+
+    @property
+    def runs(self) -> str:
+        return f"{self.path}/runs"
+
+    @property
+    def data(self) -> str:
+        return f"{self.path}/data"
+
+    @property
+    def data_index(self) -> str:
+        """Each destination, and the URL that it came from (null if pushed)."""
+        return f"{self.path}/data.json"
+
+    @property
+    def limits(self) -> str:
+        return f"{self.path}/limits.json"
+
+
+class RunPaths:
+    def __init__(self, root: Root, run_id: str) -> None:
+        self.root = root
+        self.id = run_id
+        self.folder = f"{root.runs}/{run_id}"
+        self.plan = f"{self.folder}/plan.json"
+        self.state = f"{self.folder}/state.json"
+        self.log = f"{self.folder}/log"
+        self.runner_log = f"{self.folder}/runner.log"
+        self.work = f"{self.folder}/work"
+        # Listings of what in `work` is not an output: the code, and links and copies put there for the job.
+        self.deployed = f"{self.folder}/deployed.json"
+        self.inputs = f"{self.folder}/inputs.json"
+        self.fetched = f"{self.folder}/fetched.json"
+        # The last checkpoint that was seen complete, and the next one while it is being copied.
+        self.kept = f"{self.folder}/kept"
+        self.staging = f"{self.folder}/staging"
+        self.incomplete = f"{self.folder}/incomplete"
+        self.hooks = f"{self.folder}/hooks"
+        # The runner holds `lock` while it lives. The guard relies on these two names as well.
+        self.lock = f"{root.path}/active/{run_id}.lock"
+        self.stop = f"{root.path}/active/{run_id}.stop"
+
+    def checkpoint(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.work, os.path.expanduser(path)))

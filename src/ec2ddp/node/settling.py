@@ -1,0 +1,65 @@
+"""What `up` asks of a fresh EC2 host: SSH to the others, its limits, and a warm disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import time
+from typing import Any
+
+from . import environment, files
+from .guard import STATUS_FILE
+from .serving import Caller
+from .wire import NodeError
+
+GUARD_WAIT_S = 60
+
+
+def install_access(caller: Caller, private_key: str, public_key: str, config: str, known_hosts: str) -> None:
+    """Make `ssh node0` work here, with a key that opens this cluster and nothing else."""
+    folder = os.path.expanduser("~/.ssh")
+    files.write_text(f"{folder}/ec2ddp_key", private_key)
+    files.write_text(f"{folder}/ec2ddp_known_hosts", known_hosts)
+    files.write_text(f"{folder}/ec2ddp_config", config)
+    _put_first(f"{folder}/config", "Include ec2ddp_config")
+    _put_first(f"{folder}/authorized_keys", public_key)
+
+
+def _put_first(path: str, line: str) -> None:
+    text = ""
+    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8") as file:
+        text = file.read()
+    if line not in text.splitlines():
+        files.write_text(path, f"{line}\n{text}")
+
+
+def set_limits(caller: Caller, limits: dict[str, Any]) -> None:
+    """Returns once the guard has taken them up, which also proves that it is running."""
+    files.write_json(caller.root.limits, limits)
+    deadline = time.monotonic() + GUARD_WAIT_S
+    while files.read_json(STATUS_FILE) != limits:
+        if time.monotonic() > deadline:
+            raise NodeError(
+                "the guard that enforces the deadline is not running. The image needs cloud-init and "
+                "python3; see /var/log/ec2ddp-guard.log."
+            )
+        time.sleep(0.05)
+
+
+def warm_up(caller: Caller) -> None:
+    """A new disk is fetched from S3 block by block, so the first `import torch` can take minutes."""
+    if os.path.exists(f"{caller.root.path}/warmed"):
+        return
+    files.write_text(f"{caller.root.path}/warmed", "")
+    with contextlib.suppress(NodeError):
+        found = environment.find(None, None, None)
+        if found["torch"]:
+            subprocess.Popen(
+                ["nice", "-n", "19", found["python"], "-c", "import torch"],
+                env=found["env"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )

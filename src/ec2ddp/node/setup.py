@@ -1,0 +1,134 @@
+"""What a node does once before a job: install its packages and download its data."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shlex
+import shutil
+import time
+
+from . import downloads, files, locks, workspace
+from .environment import CONDA_HOMES
+from .logbook import Logbook
+from .paths import RunPaths
+from .plan import Plan, Setup
+from .wire import NodeError
+from .workload import Workload
+
+OTHER_RUN_WAIT_S = 6 * 3600
+FIRST_BOOT_WAIT_S = 300
+_DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
+
+# An empty environment on top of the base one: it sees the image's torch, and never changes it.
+_OVERLAY = """
+import glob, site, sys, venv
+venv.create(sys.argv[1], symlinks=True)
+bases = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
+with open(glob.glob(glob.escape(sys.argv[1]) + "/lib/*/site-packages")[0] + "/ec2ddp-base.pth", "w") as file:
+    file.writelines("import site; site.addsitedir(%r)\\n" % base for base in bases)
+"""
+_PIP = """#!/bin/sh
+{python} -c "import pip" 2>/dev/null || {python} -m ensurepip
+exec {python} -m pip "$@"
+"""
+
+
+def prepare(
+    paths: RunPaths, plan: Plan, env: dict[str, str], workload: Workload, logbook: Logbook
+) -> dict[str, str]:
+    """Returns the variables that the job runs with."""
+    lock = locks.acquire(f"{paths.root.path}/setup.lock", OTHER_RUN_WAIT_S)
+    if not lock:
+        raise NodeError("another run's setup has not ended in 6 hours. Stop that run.")
+    with lock:
+        downloads.pull_all(paths.root, plan.data, env, workload, logbook)
+        if not plan.setup:
+            return env
+        prefix = paths.root.environment(plan.setup.key)
+        activated = {**env, "PATH": f"{prefix}/bin:{env['PATH']}"}
+        activated["CONDA_PREFIX" if _is_conda(plan.setup) else "VIRTUAL_ENV"] = prefix
+        if not os.path.exists(f"{prefix}.done"):
+            _install(paths, plan, env, activated, workload, logbook)
+    workspace.link_inputs(paths, f"{prefix}.made")
+    if glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*editable*"):
+        # `pip install -e .` recorded the folder that setup ran in. This run's own code takes its place.
+        sources = filter(os.path.isdir, [paths.work, f"{paths.work}/src"])
+        activated["PYTHONPATH"] = ":".join(filter(None, [*sources, env.get("PYTHONPATH")]))
+    return activated
+
+
+def _is_conda(setup: Setup) -> bool:
+    return (setup.requirements or "").endswith((".yml", ".yaml"))
+
+
+def _install(
+    paths: RunPaths,
+    plan: Plan,
+    base: dict[str, str],
+    activated: dict[str, str],
+    workload: Workload,
+    logbook: Logbook,
+) -> None:
+    assert plan.setup
+    setup, prefix = plan.setup, paths.root.environment(plan.setup.key)
+    # Setup runs in a copy of the code. What it adds there appears in every run that shares it.
+    folder = f"{prefix}.made"
+    shutil.rmtree(prefix, ignore_errors=True)
+    os.makedirs(os.path.dirname(prefix), exist_ok=True)
+    workspace.copy_tree(paths.work, folder)
+    before = files.list_files(folder)
+    if _is_conda(setup):
+        logbook.note(f"creating the environment of {setup.requirements}")
+        argv = [_conda(base), "env", "create", "--prefix", prefix, "--file", str(setup.requirements)]
+        workload.run(argv, folder, {**base, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"}, "conda")
+    else:
+        workload.run([setup.base_python, "-c", _OVERLAY, prefix], folder, base, "creating the environment")
+        pip = _PIP.format(python=shlex.quote(plan.python))
+        for name in ("pip", "pip3"):
+            files.write_text(f"{prefix}/bin/{name}", pip, 0o755)
+        if setup.requirements:
+            logbook.note(f"installing {setup.requirements}")
+            argv = [f"{prefix}/bin/pip", "install", "--progress-bar", "off", "-r", setup.requirements]
+            workload.run(argv, folder, activated, f"pip install -r {setup.requirements}")
+    if setup.commands:
+        _wait_for_first_boot(logbook)
+    for command in setup.commands:
+        logbook.note(f"setup: {command}")
+        workload.run(["bash", "-eo", "pipefail", "-c", command], folder, activated, f"setup `{command}`")
+    files.remove_files(folder, before)
+    files.write_text(f"{prefix}.done", "")
+
+
+def _conda(env: dict[str, str]) -> str:
+    search = ":".join([env["PATH"], *(os.path.expanduser(f"{home}/bin") for home in CONDA_HOMES)])
+    for name in ("mamba", "conda", "micromamba"):
+        if found := shutil.which(name, path=search):
+            return found
+    raise NodeError(
+        "an environment.yml needs conda, mamba or micromamba, and this node has none. "
+        "Use --requirements requirements.txt, or --no-setup to run with the node's own PyTorch."
+    )
+
+
+def _wait_for_first_boot(logbook: Logbook) -> None:
+    """SSH answers before cloud-init and automatic upgrades have let go of the package manager."""
+    deadline = time.monotonic() + FIRST_BOOT_WAIT_S
+    if _is_booting():
+        logbook.note("waiting for the first boot to release the package manager")
+    while _is_booting():
+        if time.monotonic() > deadline:
+            raise NodeError(
+                f"cloud-init or apt is still busy after {FIRST_BOOT_WAIT_S} s, so setup has not run. Retry."
+            )
+        time.sleep(0.2)
+
+
+def _is_booting() -> bool:
+    if os.path.exists("/run/cloud-init/status.json") and not os.path.exists("/run/cloud-init/result.json"):
+        return True
+    # Only root may open the lock, but anyone may see that it is held.
+    with contextlib.suppress(OSError), open("/proc/locks") as held:
+        return f":{os.stat(_DPKG_LOCK).st_ino} " in held.read()
+    return False

@@ -1,14 +1,14 @@
 """What the laptop keeps about a cluster: keys, a cache and logs. For EC2, AWS is the record."""
 
-import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ec2ddp.errors import Ec2ddpError
+from ec2ddp.node import locks
 
 FORMAT = 1
 LOCK_WAIT_S = 2
@@ -60,17 +60,14 @@ def forget(name: str) -> None:
     shutil.rmtree(cluster_folder(name), ignore_errors=True)
 
 
-@contextlib.contextmanager
-def changing(name: str) -> Iterator[None]:
-    """Held while a command creates, changes or removes the cluster."""
-    import filelock
+def changing(name: str) -> IO[str]:
+    """A lock to hold, in a `with`, while a command creates, changes or removes the cluster."""
+    lock = locks.acquire(str(home() / "locks" / f"{name}.lock"), LOCK_WAIT_S)
+    if not lock:
+        raise Ec2ddpError(f"Another ec2ddp command is changing {name!r}. Wait for it to end.")
+    return lock
 
-    lock = filelock.FileLock(home() / "locks" / f"{name}.lock")
-    try:
-        lock.acquire(timeout=LOCK_WAIT_S)
-    except filelock.Timeout:
-        raise Ec2ddpError(f"Another ec2ddp command is changing {name!r}. Wait for it to end.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+
+def adopted_mark(name: str) -> Path:
+    """Exists if the name's last cluster was local or adopted hosts."""
+    return home() / "adopted" / name

@@ -33,7 +33,7 @@ def parse_limit(text: str, key: str) -> int | None:
 def format_duration(seconds: float) -> str:
     """The two largest units: `1h30m`, `45s`."""
     left = max(0, round(seconds))
-    parts = []
+    parts: list[tuple[int, str]] = []
     for unit, size in _UNIT_S.items():
         count, left = divmod(left, size)
         if count or parts:

@@ -1,0 +1,13 @@
+# cloud-init runs this as root, early in every boot: $1 is the guard's source and $2 its settings.
+mkdir -p /var/lib/ec2ddp /run/ec2ddp
+chmod 755 /run/ec2ddp
+printf '%s' "$1" >/var/lib/ec2ddp/guard.py
+# shellcheck disable=SC2016
+setsid sh -c 'while :; do python3 -I -S /var/lib/ec2ddp/guard.py "$0"; sleep 5; done' "$2" \
+    </dev/null >>/var/log/ec2ddp-guard.log 2>&1 &
+
+mkdir -p /etc/ssh/sshd_config.d /etc/apt/apt.conf.d
+# Without these, the connection of a laptop that was closed counts as a login for hours.
+printf 'ClientAliveInterval 60\nClientAliveCountMax 3\n' >/etc/ssh/sshd_config.d/10-ec2ddp.conf
+# Automatic upgrades hold the package lock, and have replaced the GPU driver under running jobs.
+printf 'APT::Periodic::Enable "0";\nDPkg::Lock::Timeout "300";\n' >/etc/apt/apt.conf.d/99ec2ddp

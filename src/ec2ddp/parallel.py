@@ -1,0 +1,51 @@
+"""Doing the same thing on many hosts at once.
+
+The threads are daemons, unlike an executor's, so Ctrl-C never waits for a host that has gone silent.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from ec2ddp.errors import Ec2ddpError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def background(work: Callable[..., Result], *args: Any) -> Future[Result]:
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Results in the order of the items. Raises the first item's error, once all have ended."""
+    futures = [background(work, item) for item in items]
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]
+
+
+def attempt_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result | Ec2ddpError]:
+    """As `each`, but an item that fails gives its error in place of a result."""
+
+    def attempt(item: Item) -> Result | Ec2ddpError:
+        try:
+            return work(item)
+        except Ec2ddpError as error:
+            return error
+
+    return each(attempt, items)
+
+
+def is_done_within(future: Future[Any], seconds: float) -> bool:
+    return bool(wait([future], seconds).done)

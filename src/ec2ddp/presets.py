@@ -1,0 +1,44 @@
+"""Recipes from infra/presets.json: which node types, with which images."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ec2ddp import bundled
+from ec2ddp.errors import SettingError
+
+
+@dataclass(frozen=True)
+class ImageFamily:
+    title: str
+    owner: str
+    name: str
+    deprecated: bool = False
+
+
+@dataclass(frozen=True)
+class Preset:
+    # In order of preference: the first that the region offers is taken.
+    instance_types: list[str]
+    bastion_image: ImageFamily
+    region: str | None
+
+
+def _data() -> Any:
+    return json.loads(bundled.infra("presets.json").read_bytes())
+
+
+def preset(name: str | None) -> Preset:
+    data = _data()
+    if (name or "default") not in data["presets"]:
+        raise SettingError("preset", f"{name!r} is not one of {', '.join(data['presets'])}.")
+    chosen = data["presets"][name or "default"]
+    image = ImageFamily(**data["images"][chosen["bastion_image"]])
+    return Preset(chosen["instance_types"], image, chosen.get("region"))
+
+
+def node_image(instance_type: str) -> ImageFamily:
+    """Current images have no driver for the oldest GPUs."""
+    data = _data()
+    by_family = data["node_images"]
+    return ImageFamily(**data["images"][by_family.get(instance_type.partition(".")[0], by_family["default"])])

@@ -1,0 +1,137 @@
+"""Deciding what `up` would do, from what is asked and what exists. It changes nothing."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ec2ddp import parallel
+from ec2ddp.cluster import BASTION, node_name
+from ec2ddp.console import Console
+from ec2ddp.errors import Ec2ddpError, SettingError
+from ec2ddp.providers.ec2 import meter, network
+from ec2ddp.providers.ec2.aws import Aws
+from ec2ddp.providers.ec2.catalog import Image
+from ec2ddp.providers.ec2.inventory import Instance, Inventory
+from ec2ddp.providers.ec2.market import Market, Option
+from ec2ddp.providers.ec2.record import Record
+from ec2ddp.spec import DEFAULT_IDLE, DEFAULT_TTL, ClusterSpec
+from ec2ddp.units import parse_limit
+
+# Settings that belong to the machines, and so cannot change while any exists.
+_FIXED = (
+    "ami",
+    "disk",
+    "subnet",
+    "instance_profile",
+    "ssh_user",
+    "spot",
+    "efa",
+    "capacity_reservation",
+    "on_deadline",
+    "bastion_type",
+    "preset",
+)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    inventory: Inventory
+    # The first is meant, and the others are the user's fallbacks.
+    options: list[Option]
+    missing_ranks: list[int]
+    # None unless a bastion is to be launched.
+    bastion_image: Image | None
+    to_start: list[Instance]
+    to_remove: list[Instance]
+    ssh_cidr: str
+    capacity_block: bool
+    notes: list[str]
+
+
+def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, console: Console) -> Proposal:
+    before, alive = inventory.record, {instance.host.name: instance for instance in inventory.alive}
+    if alive and not before:
+        raise Ec2ddpError("This cluster's key pair, which holds its record, is gone. Run `ec2ddp down`.")
+    if before:
+        spec = _continuing(spec, before, bool(alive))
+    size = spec.nodes or 1
+    wanted = [*([BASTION] if spec.bastion is not False else []), *map(node_name, range(size))]
+    missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
+    stopped = [alive[n] for n in wanted if n in alive and alive[n].host.state in ("stopping", "stopped")]
+    market = Market(aws, spec, before if alive else None)
+    cidr = parallel.background(lambda: spec.ssh_cidr or network.caller_cidr())
+    options, notes = market.options(size)
+    needs_bastion = BASTION in wanted and BASTION not in alive
+    bastion_image = market.bastion_image() if needs_bastion else None
+    restarted = [instance.host.name for instance in stopped]
+    bastions = needs_bastion + restarted.count(BASTION)
+    nodes = len(missing_ranks) + len(restarted) - restarted.count(BASTION)
+    market.check_reservation(len(missing_ranks))
+    options = market.within_quota(options, nodes, bastions, console)
+    options = [replace(option, record=_limited(option.record, spec, inventory)) for option in options]
+    surplus = [instance for name, instance in alive.items() if name not in wanted]
+    block = bool(market.reservation and market.reservation.get("ReservationType") == "capacity-block")
+    return Proposal(
+        inventory, options, missing_ranks, bastion_image, stopped, surplus, cidr.result(), block, notes
+    )
+
+
+def _continuing(spec: ClusterSpec, before: Record, has_hosts: bool) -> ClusterSpec:
+    """The spec, with what it leaves open taken from the cluster as it is."""
+    current: dict[str, Any] = {key: getattr(before, key) for key in _FIXED} | {
+        "bastion": bool(before.bastion_type)
+    }
+    given = {key: getattr(spec, key) for key in current if getattr(spec, key) is not None}
+    same_type = before.instance_type in (spec.instance_type or [before.instance_type])
+    if has_hosts:
+        changed = [key for key in given if given[key] != current[key]] + (
+            [] if same_type else ["instance_type"]
+        )
+        if changed := [key for key in changed if key != "bastion_type" or before.bastion_type]:
+            value = current.get(changed[0], before.instance_type)
+            raise SettingError(
+                changed[0], f"this cluster has {value}. Run `ec2ddp down` first, or use another --name."
+            )
+        given = {"instance_type": (before.instance_type,)}
+    elif spec.instance_type or spec.preset:
+        current = {}
+    else:
+        current |= {"instance_type": (before.instance_type,), "subnet": spec.subnet or before.subnet}
+    kept = {"nodes": spec.nodes or before.nodes, "ssh_cidr": spec.ssh_cidr or before.ssh_cidr}
+    values: dict[str, Any] = current | given | kept
+    # The preset's type and image are spelled out by now. Its bastion is found through the record.
+    if values.get("instance_type"):
+        values["preset"] = None
+    return replace(spec, **values)
+
+
+def _limited(record: Record, spec: ClusterSpec, inventory: Inventory) -> Record:
+    """Add the meter and the limits. A deadline that still holds moves only if the user asks."""
+    now, before = time.time(), inventory.record
+    if not before:
+        ttl_s = parse_limit(spec.ttl or ("off" if spec.budget else DEFAULT_TTL), "ttl")
+        idle_s = parse_limit(spec.idle or DEFAULT_IDLE, "idle")
+        expires = int(now + ttl_s) if ttl_s else None
+        limits = {"ttl_s": ttl_s, "idle_s": idle_s, "expires": expires}
+        return meter.with_deadline(replace(record, **limits, budget=spec.budget, metered_at=now), now)  # type: ignore[arg-type]
+    banked = meter.metered(before, inventory.instances, now)
+    carried = ("spent", "metered_at", "metered_nodes", "metered_bastions", "launches", "expires", "deadline")
+    record = replace(
+        record,
+        **{name: getattr(banked, name) for name in carried},
+        ttl_s=parse_limit(spec.ttl, "ttl") if spec.ttl else before.ttl_s,
+        idle_s=parse_limit(spec.idle, "idle") if spec.idle else before.idle_s,
+        budget=spec.budget or before.budget,
+    )
+    if record.spent is None and spec.price:  # The budget then counts from now.
+        record = replace(record, spent=0.0)
+    billing = banked.metered_nodes + banked.metered_bastions
+    renewed = record.ttl_s != before.ttl_s or not billing or (before.deadline or now + 1) <= now
+    if renewed:
+        record = replace(record, expires=int(now + record.ttl_s) if record.ttl_s else None)
+    same_rate = meter.full_rate(record, worst_case=True) == meter.full_rate(before, worst_case=True)
+    return (
+        record
+        if not renewed and same_rate and record.budget == before.budget
+        else meter.with_deadline(record, now)
+    )

@@ -1,1 +1,44 @@
+"""From a training script to multi-node PyTorch on EC2, and back to a zero bill.
+
+The names in `__all__` are the stable API. They load on first use, so that the command starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ec2ddp.api import LiveCluster, connect, down, run, up
+    from ec2ddp.cluster import Cluster, Host
+    from ec2ddp.console import Console
+    from ec2ddp.errors import Ec2ddpError, UsageError
+    from ec2ddp.estimates import estimate
+    from ec2ddp.job import Job
+    from ec2ddp.runs import RunInfo
+    from ec2ddp.spec import ClusterSpec, Target
+
 __version__ = "0.1.0"
+__all__ = [
+    "Cluster",
+    "ClusterSpec",
+    "Console",
+    "Ec2ddpError",
+    "Host",
+    "Job",
+    "LiveCluster",
+    "RunInfo",
+    "Target",
+    "UsageError",
+    "connect",
+    "down",
+    "estimate",
+    "run",
+    "up",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in ("errors", "spec", "job", "cluster", "estimates", "api"):
+            if found := getattr(importlib.import_module(f"ec2ddp.{module}"), name, None):
+                return found
+    raise AttributeError(f"module 'ec2ddp' has no attribute {name!r}")

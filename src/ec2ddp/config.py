@@ -104,7 +104,7 @@ def _parse(path: Path, content: bytes) -> Mapping[str, _Entry]:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if document is None or document.value == "":
         return {}
-    if document.id != "mapping":
+    if not isinstance(document, yaml.MappingNode):
         raise UsageError(f"{path} must hold `key: value` lines. `ec2ddp init` writes an example.")
     entries: dict[str, _Entry] = {}
     for key_node, node in document.value:
@@ -126,7 +126,7 @@ def _check_nesting(path: Path, content: bytes) -> None:
     for event in yaml.parse(content, Loader=yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise UsageError(
                 f"{path} line {line}: use no aliases, and at most {MAX_DEPTH} levels of nesting."
             )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ec2ddp.errors import DeclinedError, UsageError
 from ec2ddp.units import format_size
 
+_printing = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Console:
@@ -16,7 +18,7 @@ class Console:
     yes: bool = False
     quiet: bool = False
     # Set where stdout is kept for a JSON document.
-    output_to_stderr: bool = False
+    json: bool = False
 
     def say(self, message: str) -> None:
         if not self.quiet:
@@ -27,12 +29,13 @@ class Console:
 
     def output(self, lines: bytes) -> None:
         """Whole lines from a run, each with its node's prefix."""
-        stream = sys.stderr if self.output_to_stderr else sys.stdout
-        if hasattr(stream, "buffer"):
-            stream.buffer.write(lines)
-        else:  # A notebook takes text alone.
-            stream.write(lines.decode(errors="replace"))
-        stream.flush()
+        stream = sys.stderr if self.json else sys.stdout
+        with _printing:
+            if hasattr(stream, "buffer"):
+                stream.buffer.write(lines)
+            else:  # A notebook takes text alone.
+                stream.write(lines.decode(errors="replace"))
+            stream.flush()
 
     def confirm(self, question: str) -> None:
         """Return if the user agrees, and raise otherwise."""

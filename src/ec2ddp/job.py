@@ -88,6 +88,7 @@ class Job:
     restarts: int = 0
     hang_timeout: str | None = None
     nccl_debug: bool = False
+    mirror_every: str = "1m"
     sweep: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -105,6 +106,7 @@ class Job:
             raise SettingError("activate", "give an activation command or --python, not both.")
         if self.hang_timeout:
             parse_duration(self.hang_timeout, "hang_timeout")
+        parse_duration(self.mirror_every, "mirror_every")
         if any("\0" in text for text in (*self.args, *self.env.values(), *self.setup)):
             raise SettingError("args", "an argument or a variable cannot hold a NUL character.")
         self._check_variables()

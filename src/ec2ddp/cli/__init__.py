@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ec2ddp import __version__
-from ec2ddp.cli import batch
+from ec2ddp.cli import batch, clusters, hosts, jobs, money, report
 from ec2ddp.errors import Ec2ddpError
 
 app = typer.Typer(
@@ -18,7 +18,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-batch.register(app)
+for commands in (clusters, jobs, hosts, money, batch):
+    commands.register(app)
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

@@ -81,7 +81,7 @@ def _pairs(key: str, items: list[str] | None) -> dict[str, str]:
 
 def _job(flags: dict[str, Any]) -> Job:
     script, *args = flags.pop("words") or [""]
-    pairs = {key: _pairs(key, flags[key]) for key in ("env", "data") if key in flags}
+    pairs: dict[str, Any] = {key: _pairs(key, flags[key]) for key in ("env", "data") if key in flags}
     return config.load(Job, {**flags, **pairs, "script": script or None, "args": args})
 
 
@@ -97,7 +97,7 @@ TARGET = Group(
 
 CONSOLE = Group(
     {"yes": flag(bool, "Do not ask for confirmation.", "--yes", "-y"), "as_json": Json},
-    lambda flags: Console(yes=bool(flags["yes"]), output_to_stderr=flags["as_json"]),
+    lambda flags: Console(yes=bool(flags["yes"]), json=flags["as_json"]),
     {"as_json": False},
 )
 
@@ -159,6 +159,7 @@ JOB = Group(
         "restarts": flag(int, "Restart a failed job up to N times.", metavar="N"),
         "hang_timeout": flag(str, "Fail the run when it prints nothing for this long.", metavar="DURATION"),
         "nccl_debug": flag(bool, "Set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=ALL.", "--nccl-debug"),
+        "mirror_every": flag(str, "How often spot nodes mirror outputs. Default: 1m.", metavar="DURATION"),
         "sweep": flag(list[str], "Run every combination of these values.", metavar="KEY=A,B"),
     },
     _job,

@@ -1,0 +1,142 @@
+"""Commands that work on the hosts: ssh, exec, push and doctor."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ec2ddp import config
+from ec2ddp.cli.options import CONSOLE, ENVIRONMENT_FLAGS, TARGET, Group, with_groups
+from ec2ddp.cli.output import print_json
+from ec2ddp.console import Console
+from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.job import Job
+from ec2ddp.spec import Target
+
+
+def register(app: typer.Typer) -> None:
+    app.command("exec")(execute)
+    for command in (ssh, push, doctor):
+        app.command()(command)
+
+
+@with_groups(target=TARGET, console=CONSOLE)
+def execute(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="One word alone is shell text.")],
+    target: Target,
+    console: Console,
+    host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Default: every node.")] = None,
+) -> None:
+    """Run a command on every node, in its PyTorch environment."""
+    from ec2ddp import api
+
+    with api.connect(target, console) as live:
+        statuses = live.execute(["bash", "-c", *command] if len(command) == 1 else command, host or ())
+    if console.json:
+        print_json({"exit_codes": statuses})
+    for name, status in statuses.items():
+        if status:
+            console.say(f"{name}: exit status {status}")
+    raise typer.Exit(next(filter(None, statuses.values()), 0))
+
+
+@with_groups(target=TARGET)
+def ssh(
+    target: Target,
+    host: Annotated[str, typer.Argument(help="A node, or bastion.")] = "node0",
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]", show_default=False)] = None,
+    forward: Annotated[
+        list[str] | None, typer.Option("--forward", "-L", metavar="PORT", help="Or LOCAL:REMOTE. Repeatable.")
+    ] = None,
+    show_config: Annotated[
+        bool, typer.Option("--config", help="Print the line that gives ssh and VS Code these hosts.")
+    ] = False,
+) -> None:
+    """Log in to a host, and forward ports from it."""
+    from ec2ddp import api, shell, sshfiles
+    from ec2ddp.cluster import require_running
+
+    options = [word for ports in forward or () for word in ("-L", _forwarding(ports))]
+    with api.connect(target, Console()) as live:
+        cluster = live.session.open().cluster  # Lets this machine in again, if its address has changed.
+    chosen = cluster.host(host)
+    if show_config:
+        if cluster.provider != "ec2":
+            raise UsageError("Only a cluster on EC2 has an SSH config of its own.")
+        Console().say(
+            f"Put this at the top of ~/.ssh/config, then connect to {sshfiles.alias(cluster, chosen)}:"
+        )
+        print(f'Include "{sshfiles.config("*")}"')
+        return
+    require_running(chosen)
+    remote = [command[0] if len(command) == 1 else shell.join(command)] if command else []
+    if cluster.provider == "local":
+        os.chdir(chosen.root)
+        argv = [os.environ.get("SHELL", "sh"), *(["-c", *remote] if remote else [])]
+    elif cluster.provider == "hosts":
+        argv = ["ssh", *options, *sshfiles.openssh_destination(str(chosen.id)), *remote]
+    else:
+        argv = [
+            "ssh",
+            "-F",
+            str(sshfiles.config(cluster.name)),
+            *options,
+            sshfiles.alias(cluster, chosen),
+            *remote,
+        ]
+    try:
+        os.execvp(argv[0], argv)
+    except FileNotFoundError:
+        raise Ec2ddpError(f"{argv[0]} is not installed on this machine. Install it.") from None
+
+
+def _forwarding(ports: str) -> str:
+    parts = ports.split(":")
+    if (
+        not all(port.isdecimal() and 0 < int(port) < 65536 for port in (parts[0], parts[-1]))
+        or len(parts) > 3
+    ):
+        raise UsageError(f"--forward {ports!r} is not PORT, LOCAL:REMOTE or LOCAL:HOST:REMOTE.")
+    return ports if len(parts) == 3 else f"{parts[0]}:localhost:{parts[-1]}"
+
+
+@with_groups(target=TARGET, console=CONSOLE)
+def push(
+    source: Path,
+    target: Target,
+    console: Console,
+    destination: Annotated[
+        str | None,
+        typer.Argument(metavar="[DEST]", help="As the script sees it. Default: the source's name."),
+    ] = None,
+) -> None:
+    """Copy data to every node. Only what has changed is sent."""
+    from ec2ddp import api
+
+    with api.connect(target, console) as live:
+        placed = live.push(source, destination)
+    where = placed if placed.startswith(("/", "~")) else f"./{placed} in each run's working folder"
+    print_json({"destination": placed}) if console.json else print(f"It is at {where}")
+
+
+@with_groups(
+    job=Group(ENVIRONMENT_FLAGS, lambda flags: config.load(Job, flags)), target=TARGET, console=CONSOLE
+)
+def doctor(job: Job, target: Target, console: Console) -> None:
+    """Check the nodes and their network. Each fault comes with its fix."""
+    from ec2ddp import api
+
+    with api.connect(target, console) as live:
+        report = live.doctor(job.python, job.activate)
+    if console.json:
+        print_json({"ok": report.ok, **asdict(report)})
+    else:
+        for text in dict.fromkeys(report.topology.values()):
+            print(", ".join(name for name, own in report.topology.items() if own == text), text, sep=":\n")
+        for check in report.checks:
+            print(f"{check.status:<8} {check.name:<16} {check.detail}")
+            if check.fix:
+                print(f"{'':<25} {check.fix}")
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,146 @@
+"""Bringing outputs and logs back, and knowing which have not been."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TypeVar
+
+from ec2ddp import runs
+from ec2ddp.cluster import Host
+from ec2ddp.console import Console, Progress
+from ec2ddp.errors import Ec2ddpError, HostError
+from ec2ddp.node import files
+from ec2ddp.node.wire import NodeError
+from ec2ddp.project import RESULTS_FOLDER
+from ec2ddp.runs import RunInfo
+from ec2ddp.session import Session
+from ec2ddp.units import count, format_size
+
+RUN_FILE_FORMAT = 1
+
+Result = TypeVar("Result")
+
+# A node, the host that holds its files, and how to ask that host for them.
+Source = tuple[Host, Host, Mapping[str, str]]
+
+
+def fetch(session: Session, run: RunInfo, to: Path, console: Console) -> Path:
+    """Copy one run's outputs and logs into `to/RUN`. What is there already is not copied again."""
+    folder = to / run.id
+    folder.mkdir(parents=True, exist_ok=True)
+    if to.name == RESULTS_FOLDER:
+        (to / ".gitignore").write_text("*\n")
+    record = {"format": RUN_FILE_FORMAT, **asdict(run), "cost_usd": run.cost_usd}
+    (folder / "run.json").write_text(json.dumps(record, indent=2))
+    fetched, problems = _on_each_source(
+        session, run.nodes, lambda source: _fetch_node(session, run, source, folder, console), console
+    )
+    if problems:
+        raise Ec2ddpError(
+            "\n".join([*problems, f"The rest is in {folder}. `ec2ddp fetch {run.id}` goes on."])
+        )
+    size = format_size(sum(map(files.total_size, fetched)))
+    console.say(f"Fetched {count(sum(map(len, fetched)), 'output')} ({size}) and the logs to {folder}")
+    return folder
+
+
+def _on_each_source(
+    session: Session, size: int | None, work: Callable[[Source], Result], console: Console
+) -> tuple[list[Result], list[str]]:
+    """Results for the first `size` nodes, and what went wrong."""
+    running = [node for node in session.cluster.nodes[:size] if node.state == "running"]
+    if session.each_that_answers(running, session.agent)[1]:
+        session.refresh()  # A node that does not answer may be gone for good.
+    sources: dict[Host, list[Source]] = {}
+    for node in session.cluster.nodes[:size]:
+        found = runs.holder_of(session, node)
+        if not found and node.state == "missing":
+            console.warn(f"{node.name} is gone, and its outputs with it.")
+            continue
+        holder, where = found or (node, {})
+        sources.setdefault(holder, []).append((node, holder, where))
+    results, errors = session.each_that_answers(sources, lambda holder: list(map(work, sources[holder])))
+    return [result for batch in results.values() for result in batch], list(map(str, errors.values()))
+
+
+def _fetch_node(
+    session: Session, run: RunInfo, source: Source, folder: Path, console: Console
+) -> files.Listing:
+    node, holder, where = source
+    save_log(session, run.id, source, folder)
+    everything: files.Listing = {}
+    for part in session.call(holder, "outputs", run=run.id, **where):
+        target = str(folder / node.name / part["to"])
+        here = files.list_files(target)
+        # Times are compared to the second, which is all that some file systems keep.
+        wanted = {
+            name: entry
+            for name, entry in part["listing"].items()
+            if name not in here
+            or (here[name][0], here[name][1] // 10**9) != (entry[0], entry[1] // 10**9)
+            or name in part["unfetched"]
+        }
+        try:
+            files.require_space(os.path.abspath(target), files.total_size(wanted))
+        except NodeError as error:
+            raise Ec2ddpError(f"{error} --to chooses another folder.") from None
+        progress = Progress(console, f"Fetching from {node.name}", files.total_size(wanted))
+        with session.agent(holder).talking() as wire:
+            arrived = files.download(wire, part["folder"], wanted, target, on_bytes=progress.advance)
+        session.call(holder, "mark_fetched", run=run.id, listing=arrived, **where)
+        if missing := wanted.keys() - arrived.keys():
+            changing = HostError(node.name, f"{min(missing)} changed while it was being copied.")
+            if not run.active:
+                raise changing
+            console.warn(str(changing))
+        everything |= part["listing"]
+    return everything
+
+
+def save_log(session: Session, run_id: str, source: Source, folder: Path) -> None:
+    node, holder, where = source
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{node.name}.log{files.PARTIAL}"
+    with draft.open("wb") as log:
+        found = session.call(
+            holder, "read_log", on_data=log.write, run=run_id, offset=0, follow=False, **where
+        )
+    if found:
+        draft.replace(folder / f"{node.name}.log")
+    else:
+        draft.unlink()
+
+
+def save_logs(session: Session, known: Sequence[RunInfo], folder: Path, console: Console) -> None:
+    def save_all(source: Source) -> None:
+        for run in known:
+            save_log(session, run.id, source, folder / run.id)
+
+    for problem in _on_each_source(session, None, save_all, console)[1]:
+        console.warn(f"a log was not saved: {problem}")
+
+
+def unfetched(
+    session: Session, known: Sequence[RunInfo], nodes: Sequence[Host], console: Console
+) -> list[str]:
+    """One line for each run and node with outputs that exist nowhere else."""
+
+    def ask(source: Source) -> list[str]:
+        node, holder, where = source
+        lines = []
+        for run in known if node.name in names_of_nodes else ():
+            parts = session.call(holder, "outputs", run=run.id, **where)
+            if left := {name: entry for part in parts for name, entry in part["unfetched"].items()}:
+                names = ", ".join(sorted(left)[:5]) + (
+                    f" and {len(left) - 5:,} more" if len(left) > 5 else ""
+                )
+                lines.append(f"{run.id} on {node.name}: {names} ({format_size(files.total_size(left))})")
+        return lines
+
+    names_of_nodes = {node.name for node in nodes}
+    found, problems = _on_each_source(session, None, ask, console)
+    for problem in problems:
+        console.warn(f"outputs could not be checked: {problem}")
+    return [line for lines in found for line in lines]

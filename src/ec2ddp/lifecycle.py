@@ -1,0 +1,215 @@
+"""Up and down: from a provider's machines to hosts that answer, and back without losing work unseen."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from ec2ddp import cluster as clusters
+from ec2ddp import fetching, parallel, providers, runs, sshfiles, state, transfer
+from ec2ddp.cluster import Change, Cluster, Host, Provider
+from ec2ddp.console import Console
+from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
+from ec2ddp.providers.adopted import AdoptedProvider
+from ec2ddp.runs import RunInfo
+from ec2ddp.session import Session
+from ec2ddp.spec import ClusterSpec, Target
+from ec2ddp.units import count, format_duration
+
+SSH_WAIT_S = 600
+ASK_PROVIDER_EVERY_S = 5
+REPORT_EVERY_S = 30
+
+Result = TypeVar("Result")
+
+
+def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provider, Change]:
+    provider = providers.for_up(target, spec, console)
+    change = provider.propose(spec)
+    for line in change.summary:
+        console.say(line)
+    return provider, change
+
+
+def up(target: Target, spec: ClusterSpec, console: Console, must_be_new: bool = False) -> Cluster:
+    """Returns once every host answers. If it raises, what it made is gone again."""
+    started = time.monotonic()
+    with state.changing(target.name):
+        provider, change = propose(target, spec, console)
+        if must_be_new and change.existed:
+            raise UsageError(
+                f"Cluster {target.name!r} exists already, and `run` would remove it afterwards. "
+                "Use `ec2ddp train`, or give `run` another --name."
+            )
+        if change.removed and (before := provider.admit()):
+            _warn_of_losses(Session(before), change.removed, console)
+        if change.question:
+            console.confirm(change.question)
+        with change.apply() as cluster:
+            cluster = (
+                _settle_ec2(cluster, provider, change, console)
+                if cluster.provider == "ec2"
+                else _adopt(cluster, console)
+            )
+    console.say(f"Cluster {cluster.name!r} is up after {format_duration(time.monotonic() - started)}")
+    return cluster
+
+
+def replace_lost(target: Target, run: RunInfo, console: Console) -> None:
+    """The user agreed to this cluster and its limits, and a replacement changes neither."""
+    provider = providers.for_existing(target, console)
+    if not isinstance(provider, AdoptedProvider):
+        provider.wait_for_loss(str(run.lost))
+    up(target, ClusterSpec(), replace(console, yes=True))
+
+
+def _adopt(cluster: Cluster, console: Console) -> Cluster:
+    with Session(cluster) as session:
+        found = session.each(cluster.hosts, lambda host: session.call(host, "identify"))
+        if cluster.provider == "hosts":
+            hosts = tuple(replace(host, address=found[host]["address"]) for host in cluster.hosts)
+            session.cluster = replace(cluster, hosts=hosts)
+            clusters.save(session.cluster)
+        for host in session.cluster.hosts:
+            console.say(f"{host.name}: ready at {host.address}")
+        transfer.restore_new_nodes(session, console)
+        return session.cluster
+
+
+def _settle_ec2(cluster: Cluster, provider: Provider, change: Change, console: Console) -> Cluster:
+    with Session(cluster) as session:
+        _wait_for_ssh(session, provider, console)
+        inner_key = sshfiles.inner_key(cluster.name)
+        access = {
+            "public_key": sshfiles.public_half(inner_key),
+            "private_key": inner_key.read_text(),
+            "config": sshfiles.inner_config(cluster),
+            "known_hosts": sshfiles.known_hosts(cluster.name).read_text(),
+        }
+        tell_limits(session)
+        session.each(cluster.hosts, lambda host: session.call(host, "install_access", **access))
+        if change.existed:
+            transfer.restore_new_nodes(session, console)
+        session.each(cluster.nodes, lambda node: session.call(node, "warm_up"))
+    return cluster
+
+
+def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> None:
+    """A running instance refuses connections, and then the key, until its first boot is far enough."""
+    cluster, started = session.cluster, time.monotonic()
+    waiting = {host.name for host in cluster.hosts}
+
+    def until_it_answers(connect: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return connect()
+            except UnreachableError as error:
+                waited = time.monotonic() - started
+                if not waiting or waited > SSH_WAIT_S:
+                    problem = f"no answer after {format_duration(waited)}: {error.problem}"
+                    raise HostError(error.host, problem) from None
+            time.sleep(0.2 if waited < 20 else 1)
+
+    def greet(host: Host) -> None:
+        until_it_answers(lambda: session.agent(host))
+        waiting.discard(host.name)
+        console.say(f"{host.name}: ready at {host.public_address if host == cluster.door else host.address}")
+
+    def connect_all() -> None:
+        until_it_answers(session.open)
+        session.each(cluster.hosts, greet)
+
+    done, reported = parallel.background(connect_all), started
+    try:
+        while not parallel.is_done_within(done, ASK_PROVIDER_EVERY_S):
+            provider.check_alive(cluster)
+            if time.monotonic() - reported > REPORT_EVERY_S:
+                reported = time.monotonic()
+                console.say(f"Waiting for SSH on {', '.join(sorted(waiting)[:8])}")
+        done.result()
+    finally:
+        waiting.clear()
+
+
+def tell_limits(session: Session) -> None:
+    cluster = session.cluster
+    peers = [host.address for host in cluster.running]
+    limits = {"format": 1, "deadline": cluster.deadline, "idle_s": cluster.idle_s, "peers": peers}
+    session.each(cluster.running, lambda host: session.call(host, "set_limits", limits=limits))
+
+
+def _warn_of_losses(session: Session, hosts: Sequence[Host], console: Console) -> list[RunInfo]:
+    """Name what removing these hosts would destroy. Nothing here may keep them from being removed."""
+    if all(host.state == "missing" for host in session.cluster.hosts):
+        return []
+    try:
+        known = runs.list_runs(session)
+        for run in known:
+            if run.active:
+                console.warn(f"run {run.id} is still {run.state}.")
+        if lines := fetching.unfetched(session, known, hosts, console):
+            console.warn("\n  ".join(["these outputs have not been fetched, and will be destroyed:", *lines]))
+    except Ec2ddpError as error:
+        console.warn(f"the disks could not be checked for outputs that were never fetched. {error}")
+        return []
+    return known
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    removed: list[str]
+    spent_usd: float | None
+    logs: Path | None = None
+
+
+def down(target: Target, console: Console, dry_run: bool = False) -> Removal:
+    provider = providers.for_existing(target, console)
+    with state.changing(target.name):
+        listing = parallel.background(provider.leftovers)
+        cluster, doomed = provider.find(), listing.result()
+        if not cluster and not doomed:
+            if not dry_run:
+                provider.remove()  # Looks once more, and drops what local state is left.
+            console.say(f"There is no cluster {target.name!r}{provider.whereabouts()}")
+            return Removal(target.name, [], 0.0)
+        for name in doomed if dry_run or not console.yes else ():
+            console.say(f"  remove  {name}")
+        logs = _last_look(provider, cluster, console, dry_run) if cluster else None
+        if not cluster and not dry_run:
+            console.confirm(f"Remove what is left of {target.name!r}?")
+        spent_usd = cluster.spent_usd if cluster else None
+        if not dry_run:
+            provider.remove()
+    return Removal(target.name, doomed, spent_usd, logs)
+
+
+def _last_look(provider: Provider, cluster: Cluster, console: Console, dry_run: bool) -> Path | None:
+    """Show what would be lost, ask, and save the logs. Returns where they are."""
+    if cluster.provider == "hosts":
+        console.say(
+            f"Forgetting {count(len(cluster.hosts), 'host')}. Runs and files on them stay as they are."
+        )
+        return None
+    with Session(cluster, None if dry_run else provider.admit) as session:
+        known = []
+        if provider.owns_state:
+            known = _warn_of_losses(session, cluster.nodes, console)
+        elif cluster.state != "empty":
+            console.warn("without the cluster's key, its disks cannot be checked for outputs.")
+        if dry_run:
+            return None
+        console.confirm(f"Remove cluster {cluster.name!r} and its disks?")
+        if not known:
+            return None
+        if cluster.provider == "local":  # Its processes would outlive their folders.
+            runs.stop(session, [run.id for run in known], console)
+        folder = state.home() / "logs" / cluster.name
+        try:
+            fetching.save_logs(session, known, folder, console)
+        except (Ec2ddpError, OSError) as error:
+            console.warn(f"the logs were not saved: {error}")
+            return None
+        console.say(f"Saved the logs of {count(len(known), 'run')} in {folder}")
+        return folder

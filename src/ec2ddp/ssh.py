@@ -1,0 +1,116 @@
+"""SSH to an EC2 cluster: one login to the door, and the other hosts through it. The only import of Fabric."""
+
+import contextlib
+import logging
+import socket
+import threading
+from typing import Any
+
+import fabric
+import paramiko
+
+from ec2ddp import sshfiles
+from ec2ddp.cluster import Cluster, Host
+from ec2ddp.errors import Ec2ddpError, HostKeyError, UnreachableError
+
+HANDSHAKE_WAIT_S = 60
+# Some instance types forget a TCP connection after 350 idle seconds.
+KEEPALIVE_S = 20
+WINDOW_BYTES = 8 << 20
+
+# Without a handler, paramiko prints a traceback for each host that is still booting.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class _RememberedKey(paramiko.MissingHostKeyPolicy):
+    """Trusts an instance's key the first time, and no other key after that."""
+
+    def __init__(self, cluster: Cluster, host: Host) -> None:
+        self._cluster, self._host = cluster, host
+
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        shown = f"{key.get_name()} {key.get_base64()}"
+        if sshfiles.remember_host_key(self._cluster, self._host, shown) != shown:
+            raise HostKeyError(
+                self._host.name,
+                "its SSH host key has changed, so someone may be in between. If you changed it yourself, "
+                f"delete the line of {self._host.id} in {sshfiles.known_hosts(self._cluster.name)}.",
+            )
+
+
+class Tunnel:
+    def __init__(self, cluster: Cluster, wait_s: float) -> None:
+        self._cluster = cluster
+        self._wait_s = wait_s
+        self._config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
+        self._key = _load_key(cluster)
+        self._lock = threading.Lock()
+        door = cluster.door
+        try:
+            self._socket = socket.create_connection((door.public_address, 22), wait_s)
+        except OSError as error:
+            raise UnreachableError(
+                door.name,
+                f"SSH to {door.public_address} failed: {error.strerror or error}. If your network blocks "
+                "port 22 or leaves by another address than web traffic, give `up` an --ssh-cidr.",
+            ) from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connections = {door.name: self._log_in(door, self._socket)}
+        self._door = self._connections[door.name].transport
+        self._door.set_keepalive(KEEPALIVE_S)
+
+    def start(self, host: Host, command: str) -> paramiko.Channel:
+        """Run a command. The channel is its stdin and stdout."""
+        try:
+            connection = self._connections.get(host.name)
+            if not connection or not connection.is_connected:
+                forwarded = self._door.open_channel(
+                    "direct-tcpip", (host.address, 22), ("", 0), 2 * WINDOW_BYTES, timeout=2 * self._wait_s
+                )
+                connection = self._connections[host.name] = self._log_in(host, forwarded)
+            channel: paramiko.Channel = connection.transport.open_session(
+                WINDOW_BYTES, timeout=HANDSHAKE_WAIT_S
+            )
+            channel.exec_command(command)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            raise UnreachableError(
+                host.name, f"it does not answer on SSH ({error}). `ec2ddp status` shows whether it is up."
+            ) from None
+        return channel
+
+    def close(self) -> None:
+        # Every connection runs inside this socket, and closing them one by one takes a poll each.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _log_in(self, host: Host, stream: Any) -> Any:
+        options = {"sock": stream, "pkey": self._key, "allow_agent": False, "look_for_keys": False}
+        waits = {"banner_timeout": HANDSHAKE_WAIT_S, "auth_timeout": HANDSHAKE_WAIT_S}
+        with self._lock:  # Fabric's settings are not made for threads.
+            connection = fabric.Connection(
+                host.address,
+                self._cluster.user,
+                config=self._config,
+                connect_timeout=HANDSHAKE_WAIT_S,
+                connect_kwargs={**options, **waits},
+            )
+        connection.client.set_missing_host_key_policy(_RememberedKey(self._cluster, host))
+        try:
+            connection.open()
+        except (paramiko.SSHException, OSError, EOFError, HostKeyError) as error:
+            stream.close()
+            if isinstance(error, HostKeyError):
+                raise
+            raise UnreachableError(host.name, f"logging in as {self._cluster.user} failed: {error}") from None
+        return connection
+
+
+def _load_key(cluster: Cluster) -> paramiko.PKey:
+    path = sshfiles.private_key(cluster.name)
+    try:
+        return paramiko.Ed25519Key.from_private_key_file(str(path))
+    except (OSError, paramiko.SSHException):
+        raise Ec2ddpError(
+            f"The cluster's private key is not at {path}. Copy that folder from the machine that ran `up`. "
+            "`ec2ddp down` needs no key."
+        ) from None

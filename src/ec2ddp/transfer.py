@@ -1,0 +1,221 @@
+"""Getting files onto the nodes: the project's code, pushed data, and what a new node lacks."""
+
+import hashlib
+import json
+import os
+import queue
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from ec2ddp import state
+from ec2ddp.cluster import Host
+from ec2ddp.console import Console, Progress
+from ec2ddp.errors import Ec2ddpError, HostError, UsageError
+from ec2ddp.job import check_destination
+from ec2ddp.node import files
+from ec2ddp.node.files import Listing
+from ec2ddp.node.paths import Root
+from ec2ddp.project import Project
+from ec2ddp.session import Session
+from ec2ddp.units import count, format_size
+
+# Below this, in all, sending to each node beats passing it on between them.
+SPREAD_FROM_BYTES = 1_000_000
+# Paths in requests are relative to the host's root.
+ROOT = Root(".")
+
+
+def project_key(project: Project) -> str:
+    origin = os.fsencode(f"{socket.gethostname()}:{project.folder}")
+    return hashlib.sha256(origin).hexdigest()[:12]
+
+
+def deploy(session: Session, nodes: Sequence[Host], project: Project, console: Console) -> None:
+    """Bring each node's copy of the project up to date. Runs have their own copies, and are not touched."""
+    key = project_key(project)
+    encoded = json.dumps(project.files)
+    version = hashlib.sha256(encoded.encode()).hexdigest()
+    versions = session.each(nodes, lambda node: session.call(node, "code_version", project=key))
+    stale = [node for node in nodes if versions[node] != version]
+    if not stale:
+        return
+    # What was sent last is remembered, which spares the nodes from listing their trees.
+    memory = session.cluster.folder / f"deployed-{key}.json"
+    last = state.read(memory) or {"version": "", "files": {}}
+    since_last = _difference(project.files, last["files"])
+
+    def begin(node: Host) -> Listing:
+        if versions[node] == last["version"]:
+            wanted, surplus = since_last
+        else:
+            wanted, surplus = _difference(project.files, session.call(node, "list", folder=ROOT.code(key)))
+        session.call(node, "set_code_version", project=key, version=None, remove=surplus)
+        return wanted
+
+    wants = session.each(stale, begin)
+    most = max(wants.values(), key=len)
+    console.say(
+        f"Deploying {count(len(most), 'file')} ({format_size(files.total_size(most))}) of "
+        f"{len(project.files):,} ({format_size(project.size)}) to {count(len(stale), 'node')}"
+    )
+    _distribute(session, nodes[0], project.folder, wants, ROOT.code(key), console)
+    session.each(
+        stale, lambda node: session.call(node, "set_code_version", project=key, version=version, remove=[])
+    )
+    state.write(memory, {"version": version, "files": project.files})
+
+
+def _difference(new: Listing, old: Listing) -> tuple[Listing, list[str]]:
+    return files.changed(new, old), list(old.keys() - new.keys())
+
+
+def push(session: Session, source: Path, destination: str | None, console: Console) -> str:
+    """Copy a file or folder to every node. Returns its name there."""
+    if not source.exists():
+        raise UsageError(f"{source} does not exist.")
+    if not destination or destination.endswith("/"):
+        destination = (destination or "") + source.resolve().name
+    check_destination(destination, "destination")
+    destination = str(PurePosixPath(destination))
+    source, (parent, name) = source.resolve(), _data_place(destination)
+    # The files keep their names on the way, so a renamed file travels through a link of its new name.
+    alias = session.cluster.folder / "push" / os.urandom(4).hex() / name
+    alias.parent.mkdir(parents=True)
+    try:
+        alias.symlink_to(source)
+        listing = _following_links(alias)
+        nodes = session.cluster.nodes
+
+        def needs(node: Host) -> Listing:
+            wanted = files.changed(listing, session.call(node, "list", folder=parent, name=name))
+            session.call(node, "make_room", folder=parent, listing=wanted)
+            return wanted
+
+        wants = session.each(nodes, needs)
+        size = max(map(files.total_size, wants.values()))
+        console.say(
+            f"Pushing {format_size(size)} of {count(len(listing), 'file')} to {count(len(nodes), 'node')}"
+        )
+        _distribute(session, nodes[0], alias.parent, wants, parent, console)
+    finally:
+        alias.unlink(missing_ok=True)
+        alias.parent.rmdir()
+    session.each(nodes, lambda node: session.call(node, "data_index", pushed=[destination]))
+    return destination
+
+
+def _following_links(path: Path) -> Listing:
+    """Data sets are often links to files elsewhere, which would dangle on a node."""
+    listing = files.list_path(str(path))
+    for name in [name for name in listing if (path.parent / name).is_symlink()]:
+        if (path.parent / name).is_file():
+            listing[name] = files.signature((path.parent / name).stat())
+    return listing
+
+
+def _data_place(destination: str) -> tuple[str, str]:
+    return os.path.split(destination if destination.startswith(("/", "~")) else f"{ROOT.data}/{destination}")
+
+
+def _distribute(
+    session: Session, head: Host, folder: Path, wants: Mapping[Host, Listing], to: str, console: Console
+) -> None:
+    """On EC2 the files cross the laptop's uplink once, to the head, and spread from there."""
+    wants = {node: listing for node, listing in wants.items() if listing}
+    spreads = (
+        session.cluster.provider == "ec2" and sum(map(files.total_size, wants.values())) > SPREAD_FROM_BYTES
+    )
+
+    def send(nodes: list[Host]) -> None:
+        progress = Progress(console, "Uploading", sum(files.total_size(wants[node]) for node in nodes))
+
+        def upload(node: Host) -> None:
+            with session.agent(node).talking() as wire:
+                arrived = files.upload(wire, str(folder), wants[node], to, on_bytes=progress.advance)
+            if missing := wants[node].keys() - arrived.keys():
+                raise Ec2ddpError(f"{min(missing)} changed or vanished while it was being sent. Try again.")
+
+        session.each(nodes, upload)
+
+    if not spreads:
+        return send(list(wants))
+    send([head] if head in wants else [])
+    others = {node: listing for node, listing in wants.items() if node != head}
+    # Where the nodes cannot reach each other the files still get there, and the run says what is wrong.
+    return send(_spread(session, head, others, to, console))
+
+
+def _spread(
+    session: Session, head: Host, wants: Mapping[Host, Listing], folder: str, console: Console
+) -> list[Host]:
+    """Each node that has the files serves the next, so the copies double. Returns the nodes left out."""
+    holders: queue.Queue[list[object] | None] = queue.Queue()
+    holders.put(_offer(session, head))
+    progress = Progress(console, "Copying between nodes", sum(map(files.total_size, wants.values())))
+
+    def pull(node: Host) -> bool:
+        holder, whole = holders.get(), False
+        try:
+            whole = holder is not None and _pull(session, node, holder, folder, wants[node], folder)
+        finally:
+            holders.put(holder if whole else None)
+        if whole:
+            holders.put(_offer(session, node))
+            progress.advance(files.total_size(wants[node]))
+        return whole
+
+    return [node for node, whole in session.each(wants, pull).items() if not whole]
+
+
+def _offer(session: Session, host: Host) -> list[object]:
+    token = os.urandom(16).hex()
+    return [host.address, session.call(host, "offer", address=host.address, token=token), token]
+
+
+def _pull(
+    session: Session, node: Host, holder: list[object], source: str, listing: Listing, folder: str
+) -> bool:
+    arrived = session.call(
+        node, "pull", peer=holder, source=source, listing=listing, folder=folder, keep_age=False
+    )
+    return arrived is not None and len(arrived) == len(listing)
+
+
+def copy_between(
+    session: Session, holder: Host, source: str, wants: Mapping[Host, Listing], folder: str
+) -> None:
+    wants = {node: listing for node, listing in wants.items() if listing}
+    offer = _offer(session, holder) if wants else []
+
+    def pull(node: Host) -> None:
+        if not _pull(session, node, offer, source, wants[node], folder):
+            raise HostError(node.name, f"it could not copy {source} from {holder.name}. Run `ec2ddp doctor`.")
+
+    session.each(wants, pull)
+
+
+def restore_new_nodes(session: Session, console: Console) -> None:
+    """Give added or replaced nodes the pushed data, and their own runs back from the door's mirror."""
+    cluster = session.cluster
+    indexes = session.each(cluster.nodes, lambda node: session.call(node, "data_index", pushed=[]))
+    pushed = {name: node for node, index in indexes.items() for name, url in index.items() if url is None}
+    for destination, holder in pushed.items():
+        if lacking := [node for node in cluster.nodes if destination not in indexes[node]]:
+            console.say(f"Copying {destination} to {count(len(lacking), 'new node')}")
+            parent, name = _data_place(destination)
+            listing = session.call(holder, "list", folder=parent, name=name)
+            copy_between(session, holder, parent, dict.fromkeys(lacking, listing), parent)
+            for node in lacking:
+                session.call(node, "data_index", pushed=[destination])
+    mirrored = session.call(cluster.door, "runs") if cluster.spot else {}
+    for node in cluster.nodes:
+        if node.name in mirrored:
+            own = {run["id"] for run in session.call(node, "runs")[""]}
+            for run_id in {run["id"] for run in mirrored[node.name]} - own:
+                console.say(f"{node.name}: restoring run {run_id} from {cluster.door.name}")
+                source = ROOT.mirror(node.name).run(run_id).folder
+                listing = session.call(cluster.door, "list", folder=source)
+                # The state goes last: a run that has one counts as restored.
+                listing["state.json"] = listing.pop("state.json")
+                copy_between(session, cluster.door, source, {node: listing}, ROOT.run(run_id).folder)

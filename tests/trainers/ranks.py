@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from trainkit.world import free_port, join, place_from_environment
@@ -27,11 +28,10 @@ SEALED = {
 
 def _rank(folder, log, env, target, args):
     os.chdir(folder)
-    os.environ.update({**SEALED, "XDG_CACHE_HOME": str(folder.parent / "cache"), **env})
+    os.environ.update({"XDG_CACHE_HOME": str(folder.parent / "cache"), **env})
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    torch.set_num_threads(1)
     if callable(target):
         with join(place_from_environment(), timeout_s=60) as world:
             target(world, *args)
@@ -80,7 +80,10 @@ def start_each(root, target, processes):
         folder.mkdir(parents=True, exist_ok=True)
         job.logs.append(root / f"rank{rank}.log")
         job.processes.append(FORKS.Process(target=_rank, args=(folder, job.logs[-1], env, target, args)))
-        job.processes[-1].start()
+        with mock.patch.dict(
+            os.environ, SEALED
+        ):  # the server starts here, and OpenMP reads its variable once
+            job.processes[-1].start()
     return job
 
 

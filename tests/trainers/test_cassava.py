@@ -92,7 +92,7 @@ def test_every_node_starts_from_the_pretrained_backbone(tmp_path, leaves):
     args = ("--data-dir", leaves, "--weights", "weights", "--lr", 0, "--max-steps", 1, "--sync", "gossip")
     result = weights(ranks.run(tmp_path, *QUICK, *args, nodes=[1, 1]).folder / "model.pt")
     assert torch.equal(result["layer2.0.conv2.weight"], donor["layer2.0.conv2.weight"])
-    assert result["fc.weight"].shape == (5, 32)
+    assert result["fc.bias"].shape == (5,)
 
 
 def test_weights_that_do_not_fit_are_refused(tmp_path):

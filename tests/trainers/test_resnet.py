@@ -11,7 +11,7 @@ from tests.trainers import ranks
 from tests.trainers.ranks import assert_identical, metrics, weights
 
 SMALL = ("resnet.py", "--small", "--data", "synthetic", "--batch-size", 8)
-MODEL_BYTES = 4 * 19_994
+MODEL_BYTES = 4 * 35_354
 
 
 def final(job):
@@ -44,7 +44,7 @@ def test_blocking_gossip_every_step_equals_ddp_at_two_nodes(tmp_path):
         return ranks.run(tmp_path / name, *SMALL, "--max-steps", 5, *flags, nodes=[1, 1])
 
     ddp = parameters(train("ddp"))
-    gossip = parameters(train("gossip", "--sync", "gossip", "--period", 1, "--blocking"))
+    gossip = parameters(train("gossip", "--sync", "gossip", "--period", 1, "--delay", 0, "--alpha", 1))
     torch.testing.assert_close(gossip, ddp, rtol=0, atol=1e-5)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(parameters(train("none", "--sync", "none")), ddp, rtol=0, atol=1e-3)
@@ -62,9 +62,9 @@ def test_accumulation_equals_more_processes(tmp_path):
         ("--sync ddp --accumulation 2", [2, 1], 18 * 4 / 3),
         ("--hook fp16", [1, 1], 18 / 2),
         ("--hook powersgd --powersgd-start 2", [1, 1, 1], None),
-        ("--sync two-step --period 3", [2, 2], 6),
+        ("--sync two-step --period 3 --delay 3", [2, 2], 6),
         ("--sync two-step --period 3 --blend published", [1, 1], 6),
-        ("--sync gossip --period 3", [1, 2, 1], 6),
+        ("--sync gossip --period 3 --delay 2", [1, 2, 1], 6),
         ("--sync post-local --period 3", [1, 1], 6),
     ],
 )
@@ -117,6 +117,7 @@ def test_reads_the_variables_of_mpirun_and_the_flag_of_launch(tmp_path):
         ("--sync gossip --hook fp16", 2, "--hook needs --sync ddp"),
         ("--period 10", 2, "--period needs --sync two-step"),
         ("--sync gossip --alpha nan", 2, "a number from 0 to 1"),
+        ("--sync gossip --period 5 --delay 6", 2, "at most the period"),
         ("--batch-size 4096", 1, "Lower --batch-size"),
         ("--precision fp16", 1, "needs a GPU"),
         ("--lr 1e30 --max-steps 4", 1, "diverged"),

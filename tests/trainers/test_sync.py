@@ -38,14 +38,14 @@ class Node:
 
 def mixing_preserves_the_mean(world):
     for method, alpha in [("two-step", 0.35), ("gossip", 1.0), ("gossip", 0.35)]:
-        for blocking in (False, True):
-            node = Node(world, method=method, period=2, alpha=alpha, blocking=blocking)
+        for delay in (0, 1, 2):
+            node = Node(world, method=method, period=2, alpha=alpha, delay=delay)
             for step in range(1, 9):
                 node.move()
                 before = node.all_weights()
                 node.sync.after_step(step)
                 torch.testing.assert_close(node.all_weights().mean(0), before.mean(0), rtol=0, atol=1e-4)
-            for step in range(10, 50, 2):
+            for step in range(9, 41):
                 node.sync.after_step(step)
             assert node.all_weights().std(0).max() < before.std(0).max() / 20, "the nodes must converge"
             node.sync.drain()
@@ -58,8 +58,8 @@ def test_mixing_preserves_the_mean(tmp_path, nodes):
 
 def four_agree_after_two_rounds(world):
     # Overlapped, a round takes effect a period after it starts.
-    for blocking, calls in [(True, 2), (False, 3)]:
-        node = Node(world, method="gossip", period=40, blocking=blocking)
+    for delay, calls in [(0, 2), (40, 3)]:
+        node = Node(world, method="gossip", period=40, delay=delay)
         node.scatter()
         mean = node.all_weights().mean(0).expand(4, -1)
         for call in range(1, calls + 1):
@@ -75,7 +75,7 @@ def test_four_nodes_agree_after_two_gossip_rounds(tmp_path):
 
 def progress_kept(world):
     for blend, expected in [("mean", 1), ("published", 0.65)]:
-        node = Node(world, method="two-step", period=1, alpha=0.35, blend=blend)
+        node = Node(world, method="two-step", period=1, delay=1, alpha=0.35, blend=blend)
         start = node.all_weights()
         for step in range(1, 11):
             node.move(by=1)
@@ -90,7 +90,7 @@ def test_the_published_blend_gives_up_a_share_of_progress(tmp_path):
 
 def overlaps(world):
     for method in ("two-step", "gossip"):
-        node = Node(world, method=method, period=1)
+        node = Node(world, method=method, period=1, delay=1)
         # Rank 1 joins in only once rank 0 has returned: a blocking exchange would time out.
         for turn in range(2):
             if world.rank == turn:

@@ -14,7 +14,8 @@ def run(main: Callable[..., None], *args: Any) -> None:
     try:
         main(*args)
     except TrainingError as error:
-        sys.exit(f"Error: {error}")
+        sys.stderr.write(f"Error: {error}\n")
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 

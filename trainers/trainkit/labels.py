@@ -85,7 +85,7 @@ def read_labels(path: Path, classes: Sequence[str]) -> dict[str, int]:
         where = f"{path}, line {line}"
         if not image or image.startswith("/") or ".." in PurePosixPath(image).parts:
             raise TrainingError(f"{where}: image_id {image[:80]!r} must name a file inside train_images/.")
-        number = re.fullmatch(r"'?([0-9]{1,9})([.,]0*)?", text)
+        number = re.fullmatch(r"'?([0-9]{1,9})([.,]0*)?([eE][+-]?0+)?", text)
         label = int(number[1]) if number else by_name.get(_plain(text)) if text else None
         if label is None or label >= len(classes):
             raise TrainingError(

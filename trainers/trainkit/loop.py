@@ -49,7 +49,8 @@ def training_requests(world: World, recipe: Recipe, samples: int, steps: range) 
             generator = torch.Generator().manual_seed(recipe.seed * 1_000_003 + epoch)
             order = torch.randperm(samples, generator=generator)[:used].view(shape)
             random = torch.rand(used, RANDOM_NUMBERS, generator=generator).view(*order.shape, -1)
-        yield from map(Request, order[position, world.rank], random[position, world.rank])
+        for indices, numbers in zip(order[position, world.rank], random[position, world.rank]):
+            yield Request(indices, numbers if recipe.augment else None)
 
 
 def predictions(
@@ -101,7 +102,11 @@ class Learner:
         self.world, self.model, self.recipe = world, model, recipe
         self.precision = together(world, lambda: choose_precision(recipe.precision, world.device))
         self.optimizer = torch.optim.SGD(
-            model.parameters(), recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay
+            model.parameters(),
+            recipe.lr,
+            recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            nesterov=recipe.momentum > 0,
         )
         scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # moved in 2.3
         self.scaler = scaler(enabled=self.precision == "fp16")
@@ -160,7 +165,16 @@ def _on_cpu(value: Any) -> Any:
 
 def _fixed_settings(world: World, recipe: Recipe, samples: int) -> dict[str, Any]:
     """What must not change between a run and its resumption. Its length and reporting may."""
-    names = ("batch_size", "accumulation", "lr", "momentum", "weight_decay", "warmup_steps", "seed")
+    names = (
+        "batch_size",
+        "accumulation",
+        "lr",
+        "momentum",
+        "weight_decay",
+        "warmup_steps",
+        "seed",
+        "augment",
+    )
     return {
         "training images": samples,
         "processes per node": [len(ranks) for ranks in world.nodes],
@@ -243,7 +257,7 @@ def fit(
         world.say("Nothing left to train: raise --epochs to go on, or remove the snapshot to start afresh.")
         _report(world, {"step": done, "epoch": done / per_epoch, "seconds": seconds, **assess()}, done)
     weights = {name: tensor.cpu().contiguous() for name, tensor in mean_model.state_dict().items()}
-    content = {"format": snapshot.FORMAT, "settings": settings, "model": weights}
+    content = {"format": snapshot.FORMAT, "about": dict(about), "model": weights}
     together(world, lambda: snapshot.write_atomically(MODEL_PATH, content) if world.rank == 0 else None)
     world.say(f"Saved {MODEL_PATH}")
     return mean_model

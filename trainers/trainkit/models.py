@@ -13,10 +13,11 @@ class Shape:
     width: int = 64
     bottleneck: bool = False
     stem_stride: int = 1
+    grid: int = 1  # the classifier sees grid x grid positions; a shallow network needs more than one
 
 
 SHAPES = {
-    "small": Shape((1, 1), width=16, stem_stride=2),
+    "small": Shape((1, 1), width=16, stem_stride=2, grid=7),
     "resnet18": Shape((2, 2, 2, 2)),
     "resnet50": Shape((3, 4, 6, 3), bottleneck=True),
 }
@@ -76,11 +77,14 @@ class ResNet(nn.Module):
             self.stages.append(nn.Sequential(first, *(block(outputs, outputs, 1) for _ in range(depth - 1))))
             self.add_module(f"layer{number + 1}", self.stages[-1])
             inputs = outputs
-        self.fc = nn.Linear(inputs, classes)
+        self.grid = shape.grid
+        self.fc = nn.Linear(inputs * shape.grid**2, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.pool(self.bn1(self.conv1(x)).relu_())
         for stage in self.stages:
             x = stage(x)
-        scores: Tensor = self.fc(x.mean((2, 3)))
+        if x.shape[2:] != (self.grid, self.grid):
+            x = nn.functional.adaptive_avg_pool2d(x, self.grid)
+        scores: Tensor = self.fc(x.flatten(1)) / self.grid  # so that one learning rate suits every grid
         return scores

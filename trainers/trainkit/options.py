@@ -24,6 +24,7 @@ class Recipe:
     warmup_steps: int = 0
     precision: str = "auto"
     seed: int = 0
+    augment: bool = True
     log_every: int = 40
     eval_every: int | None = None  # in steps; None is once an epoch
     save_every: int | None = None
@@ -46,10 +47,11 @@ def parser(description: str | None, defaults: Recipe) -> argparse.ArgumentParser
     add("--accumulation", "--gradient-accumulation", type=flags.count, help="passes per step" + shown)
     add("--lr", type=flags.rate, help="peak learning rate; falls to 0 on a cosine" + shown)
     add("--warmup-steps", type=flags.index, help="steps over which the rate first rises" + shown)
-    add("--momentum", type=flags.fraction, help=shown)
+    add("--momentum", type=flags.fraction, help="Nesterov momentum" + shown)
     add("--weight-decay", type=flags.rate, help=shown)
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="auto: mixed where the GPU gains")
     add("--seed", type=flags.index, help=shown)
+    add("--no-augment", dest="augment", action="store_false", help="train on the images as they are")
     add("--log-every", type=flags.count, metavar="STEPS", help=shown)
     add("--eval-every", type=flags.count, metavar="STEPS", help="default: once an epoch")
     add("--save-every", type=flags.count, metavar="STEPS", help="default: once an epoch")
@@ -61,9 +63,14 @@ def parser(description: str | None, defaults: Recipe) -> argparse.ArgumentParser
     add("--powersgd-rank", type=flags.count, help="default 2")
     add("--powersgd-start", type=flags.count, metavar="STEPS", help="uncompressed steps (default 100)")
     add("--period", type=flags.count, metavar="STEPS", help="steps between exchanges (default 40)")
-    add("--alpha", type=flags.fraction, help="weight of the blend (default: two-step 0.35, gossip 1)")
+    add("--alpha", type=flags.fraction, help="weight of the blend (default: two-step 0.35, gossip 0.5)")
     add("--blend", choices=["mean", "published"], help="default mean, which preserves the nodes' mean")
-    add("--blocking", action="store_true", default=None, help="wait for each exchange instead of overlapping")
+    add(
+        "--delay",
+        type=flags.index,
+        metavar="STEPS",
+        help="from sending to blending; 0 blocks (default: period)",
+    )
     add("--backend", choices=["nccl", "gloo"], help="default: nccl with a GPU, otherwise gloo")
     add("--timeout", type=flags.count, default=DEFAULT_TIMEOUT_S, help="seconds to wait for a rank" + shown)
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # torch.distributed.launch repeats LOCAL_RANK
@@ -78,7 +85,7 @@ def recipe(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Recipe:
         "powersgd_rank": (args.hook == "powersgd", "--hook powersgd"),
         "powersgd_start": (args.hook == "powersgd", "--hook powersgd"),
         "period": (mixing or args.sync == "post-local", "--sync two-step, gossip or post-local"),
-        **dict.fromkeys(["alpha", "blend", "blocking"], (mixing, "--sync two-step or gossip")),
+        **dict.fromkeys(["alpha", "blend", "delay"], (mixing, "--sync two-step or gossip")),
     }
     given = {name: getattr(args, name) for name in needs if getattr(args, name) is not None}
     for name in given:
@@ -88,5 +95,8 @@ def recipe(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Recipe:
     if args.powersgd_start == 1:
         parser.error("--powersgd-start must be 2 or more")
     given.setdefault("alpha", DEFAULT_ALPHA.get(args.sync, 1.0))
+    period = given.get("period", SyncSettings.period)
+    if given.setdefault("delay", period) > period:
+        parser.error(f"--delay can be at most the period, {period}")
     values = {field.name: getattr(args, field.name) for field in fields(Recipe)}
     return Recipe(**{**values, "sync": SyncSettings(args.sync, **given)})

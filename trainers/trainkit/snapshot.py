@@ -16,6 +16,7 @@ from trainkit.world import World, together
 FORMAT = 1
 PATH = Path("snapshot.pt")
 START_AFRESH = "Move it away to start afresh."
+RESTRICTED_LOADING = not torch.__version__.startswith(("1.", "2.0."))  # the early loader refuses floats
 
 
 def write_atomically(path: Path, content: Mapping[str, Any]) -> None:
@@ -50,7 +51,7 @@ def read(settings: Mapping[str, Any], path: Path = PATH) -> dict[str, Any] | Non
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise ValueError("wrong checksum")
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=RESTRICTED_LOADING)
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
         reason = type(error).__name__
         raise TrainingError(f"{path} is damaged or not a snapshot ({reason}). {START_AFRESH}") from None

@@ -16,7 +16,7 @@ from trainkit.replicas import replicate
 from trainkit.world import World
 
 METHODS = ("ddp", "two-step", "gossip", "post-local", "none")
-DEFAULT_ALPHA = {"two-step": 0.35, "gossip": 1.0}
+DEFAULT_ALPHA = {"two-step": 0.35, "gossip": 0.5}
 POWERSGD_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
@@ -27,7 +27,7 @@ class SyncSettings:
     period: int = 40
     alpha: float = 1.0
     blend: str = "mean"
-    blocking: bool = False
+    delay: int = 40  # steps from sending to blending, at most a period; 0 blocks
     powersgd_rank: int = 2
     powersgd_start: int = 100
 
@@ -146,7 +146,7 @@ class PostLocal(Sync):
 
 
 class Mixing(Sync):
-    """Two-step and gossip: every period, blend in the last exchange and start the next."""
+    """Two-step and gossip: start an exchange every period, and blend it in `delay` steps later."""
 
     def __init__(self, world: World, model: nn.Module, example: Tensor, settings: SyncSettings) -> None:
         super().__init__(world, model, example, settings)
@@ -196,14 +196,13 @@ class Mixing(Sync):
                 parameter.lerp_(piece, self.settings.alpha)  # (1 - alpha) x + alpha average
 
     def after_step(self, step: int) -> None:
-        if step % self.settings.period:
-            return
-        if self.settings.blocking:
-            self.send(step)
+        period, delay = self.settings.period, self.settings.delay
+        if delay and (step - delay) % period == 0:
             self.blend()
-        else:
-            self.blend()
+        if step % period == 0:
             self.send(step)
+            if not delay:
+                self.blend()
 
     def drain(self) -> None:
         if self.exchange:

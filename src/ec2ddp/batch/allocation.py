@@ -32,7 +32,8 @@ def current() -> Allocation | None:
     env = os.environ
     size = env.get("SLURM_JOB_NUM_NODES", "")
     if env.get("SLURM_JOB_ID") and size.isdecimal():
-        return Allocation("slurm", env["SLURM_JOB_ID"], int(size))
+        in_array = "_".join(env.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")).strip("_")
+        return Allocation("slurm", in_array or env["SLURM_JOB_ID"], int(size))
     if env.get("PBS_JOBID") and env.get("PBS_NODEFILE"):
         return Allocation("pbs", env["PBS_JOBID"], len(read_nodefile(Path(env["PBS_NODEFILE"]))))
     return None
@@ -41,12 +42,12 @@ def current() -> Allocation | None:
 def read_nodefile(path: Path) -> list[str]:
     """The hosts in the order of their first lines, as the batch script reads them."""
     try:
-        lines = path.read_bytes().decode(errors="ignore").lower().split("\n")
+        text = path.read_text(errors="replace")
     except OSError as error:
         raise Ec2ddpError(
             f"PBS_NODEFILE {path}: {error.strerror}. Run this on the job's first node."
         ) from None
-    if not (hosts := list(dict.fromkeys(filter(None, (re.sub(r"[^a-z0-9._-]", "", x) for x in lines))))):
+    if not (hosts := list(dict.fromkeys(re.findall(r"[a-z0-9._-]+", text.lower())))):
         raise Ec2ddpError(f"PBS_NODEFILE {path} names no host. Unset it if this is not a PBS job.")
     return hosts
 
@@ -60,37 +61,37 @@ def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, nam
     resources = replace(
         config.load(Resources, {}), login=None, nodes=1 if job.head_only else allocation.nodes
     )
-    with Login(None, hidden=job.secret) as login:
-        scheduler = named(allocation.scheduler)
-        if allocation.scheduler == "pbs":
-            with contextlib.suppress(NoSchedulerError):
-                scheduler = discover(login, "pbs")
-        if not job.nproc_per_node:
-            resources = replace(resources, gpus_per_node=_gpus_per_node(allocation, login))
-        planned = submit.plan(job, resources, scheduler, name, in_allocation=True)
-        submit.describe(planned, console)
-        if dry_run:
-            console.output(os.fsencode("\n".join(planned.scripts.values())))
-            return 0
-        folders = submit.deploy(planned, login, console)
-        status = 0
-        try:
-            for variant, folder in zip(planned.variants, folders, strict=True):
-                run = submit.record(planned, variant, folder, allocation.job_id)
-                console.say(f"Running {run.id} on {count(run.nodes, 'node')} of job {run.job_id}")
-                code = _foreground(run, login, console)
-                console.say(f"{run.id} ended with exit status {code}. Its files are in {folder}/work.")
-                status = status or code
-        finally:
-            for folder in folders:
-                Path(folder, "secrets").unlink(missing_ok=True)
+    login = Login(None, hidden=job.secret)
+    scheduler = named(allocation.scheduler)
+    if allocation.scheduler == "pbs":
+        with contextlib.suppress(NoSchedulerError):
+            scheduler = discover(login, "pbs")
+    resources = replace(resources, gpus_per_node=_gpus_per_node(allocation, login))
+    planned = submit.plan(job, resources, scheduler, name, in_allocation=True)
+    submit.describe(planned, console)
+    if dry_run:
+        console.output(os.fsencode("\n".join(planned.scripts.values())))
+        return 0
+    folders = submit.deploy(planned, login, console)
+    status = 0
+    try:
+        for variant, folder in zip(planned.variants, folders, strict=True):
+            run = submit.record(planned, variant, folder, allocation.job_id)
+            console.say(f"Running {run.id} on {count(run.nodes, 'node')} of job {run.job_id}")
+            code = _foreground(run, login, console)
+            console.say(f"{run.id} ended with exit status {code}. Its files are in {folder}/work.")
+            status = status or code
+    finally:
+        for secrets in [path for folder in folders for path in Path(folder).glob("secrets*")]:
+            secrets.unlink()
     return status
 
 
 def _gpus_per_node(allocation: Allocation, login: "Login") -> int:
     if allocation.scheduler == "slurm":
-        ask = "srun --overlap --nodes=1 --ntasks=1 --relative=0 sh -c 'echo ${SLURM_GPUS_ON_NODE:-0}'"
-        return int(login.text(ask, "srun cannot start anything in this allocation.").split()[-1])
+        from ec2ddp.batch.slurm import fewest_gpus
+
+        return fewest_gpus(login, allocation.job_id)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return len([device for device in visible.split(",") if device])
     if (listed := Path(os.environ.get("PBS_GPUFILE", ""))).is_file():

@@ -1,5 +1,7 @@
 """A shell on the login node: this machine, or a host reached with the user's own OpenSSH."""
 
+import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -7,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import IO
 
 from ec2ddp import shell
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError
+from ec2ddp.node import files
 
 # Long enough to type a one-time code.
 COMMAND_WAIT_S = 180
@@ -28,32 +31,30 @@ def quote_path(path: str) -> str:
     return f'"$HOME"/{shell.quote(path[2:])}' if path.startswith("~/") else shell.quote(path)
 
 
-class Login:
-    """Connects at most once, and not at all where the user's own ControlMaster is already up."""
+@functools.cache
+def _ssh(host: str) -> tuple[str, ...]:
+    """One connection serves this whole process, unless the user has a ControlMaster of their own."""
+    _require("ssh")
+    argv = ["ssh", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=15"]
+    if b"\ncontrolpath " not in _output(["ssh", "-G", host]):
+        # Not under TMPDIR, which on macOS is nearly as long as a socket's path may be.
+        sockets = tempfile.mkdtemp(prefix="ec2ddp-", dir="/tmp")
+        argv += ["-S", f"{sockets}/ssh", "-o", "ControlMaster=auto", "-o", "ControlPersist=300"]
+        atexit.register(shutil.rmtree, sockets, ignore_errors=True)
+        atexit.register(_output, [*argv, "-O", "exit", host])
+    return tuple(argv)
 
+
+def _output(argv: list[str]) -> bytes:
+    return subprocess.run(argv, capture_output=True, timeout=COMMAND_WAIT_S).stdout
+
+
+class Login:
     def __init__(self, host: str | None, hidden: Container[str] = ()) -> None:
         """`hidden` names variables to withhold: sbatch stores its whole environment with the job."""
         self.host = host
         self._env = {name: value for name, value in os.environ.items() if name not in hidden}
         self.label = host or "this machine"
-        self._ssh = ["ssh", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=15"]
-        self._sockets: str | None = None
-
-    def __enter__(self) -> "Login":
-        if self.host:
-            _require("ssh")
-            settings = subprocess.run(["ssh", "-G", self.host], capture_output=True, timeout=COMMAND_WAIT_S)
-            if b"\ncontrolpath " not in settings.stdout:
-                # Not under TMPDIR, which on macOS is nearly as long as a socket's path may be.
-                self._sockets = tempfile.mkdtemp(prefix="ec2ddp-", dir="/tmp")
-                self._ssh += ["-S", f"{self._sockets}/ssh", "-o", "ControlMaster=auto"]
-                self._ssh += ["-o", "ControlPersist=60"]
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.host and self._sockets:
-            subprocess.run([*self._ssh, "-O", "exit", self.host], capture_output=True, timeout=COMMAND_WAIT_S)
-            shutil.rmtree(self._sockets)
 
     @property
     def user(self) -> str:
@@ -70,6 +71,10 @@ class Login:
     def text(self, script: str, failure: str) -> str:
         return self.run(script, failure).decode(errors="replace")
 
+    def read(self, script: str, failure: str) -> bytes:
+        """For what needs only the files. It skips the login profile, which can take seconds."""
+        return self.run(script, failure, profile=False)
+
     def run(
         self,
         script: str,
@@ -77,10 +82,15 @@ class Login:
         write_input: Callable[[IO[bytes]], None] | None = None,
         on_lines: Callable[[bytes], None] | None = None,
         wait_s: float = COMMAND_WAIT_S,
+        profile: bool = True,
     ) -> bytes:
         """The output of a bash script. If it fails, the error is `failure` and what the script said."""
         # The script travels on stdin, past a login shell that may be csh. Profiles put sbatch on PATH.
-        argv = [*self._ssh, "-T", self.host, "bash", "-ls"] if self.host else ["bash", "-s"]
+        argv = (
+            [*_ssh(self.host), "-T", self.host, "bash", "-ls" if profile else "-s"]
+            if self.host
+            else ["bash", "-s"]
+        )
         opening = shell.join(["printf", "%s", _START.decode()])
         # Files, not pipes: a daemon that the script leaves behind would hold a pipe open.
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
@@ -128,23 +138,31 @@ class Login:
             process.wait()
         raise UnreachableError(self.label, f"{failure} There was no answer within {wait_s:.0f} s.")
 
-    def download(self, folder: str, names: Iterable[str], to: Path) -> None:
+    def download(self, folder: str, names: Sequence[str], to: Path) -> None:
         """rsync checks each file's sum, skips those that are here already and resumes a cut one."""
-        from ec2ddp.node.files import copy_files
-
         to.mkdir(parents=True, exist_ok=True)
         if not self.host:
-            copy_files(folder, names, str(to))
+            for name in files.changed(_listing(Path(folder), names), _listing(to, names)):
+                with contextlib.suppress(FileNotFoundError):  # A running job may have deleted it.
+                    files.copy_files(folder, [name], str(to))
             return
         _require("rsync")
         argv = ["rsync", "-lpt", "--partial-dir=.ec2ddp-part", "--timeout=300", "--from0", "--files-from=-"]
         argv += ["--progress"] if sys.stderr.isatty() else []
-        argv += ["-e", " ".join(self._ssh), f"{self.host}:{folder}/", f"{to.absolute()}/"]
+        argv += ["-e", " ".join(_ssh(self.host)), f"{self.host}:{folder}/", f"{to.absolute()}/"]
         listed = b"".join(os.fsencode(name) + b"\0" for name in names)
         done = subprocess.run(argv, input=listed, stdout=sys.__stderr__, stderr=subprocess.PIPE)
         if done.returncode not in (0, 24):  # 24: a running job deleted a file meanwhile.
             said = done.stderr.decode(errors="replace").strip()
             raise HostError(self.host, f"rsync failed. Fetch again to resume.\n{said}")
+
+
+def _listing(folder: Path, names: Sequence[str]) -> files.Listing:
+    listing = {}
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            listing[name] = files.signature((folder / name).lstat())
+    return listing
 
 
 def _require(program: str) -> None:

@@ -51,10 +51,13 @@ class Pbs:
             )
             # Left alone, PBS may pack several chunks on one host.
             limits = [shape, "place=scatter" if resources.nodes > 1 else None]
+        limits.append(resources.clock and f"walltime={resources.clock}")
+        # Of two directives for one resource PBS Pro keeps the first, so ours gives way to the user's.
+        raw = ",".join(re.findall(r"(?:^|\s)-l\s*(\S+)", " ".join(resources.directive)))
+        taken = re.findall(r"(?:^|,)['\"]?(\w+)=", raw)
         options = [
             ("N", run_id),
-            *(("l", limit) for limit in limits),
-            ("l", resources.clock and f"walltime={resources.clock}"),
+            *(("l", limit) for limit in limits if str(limit).partition("=")[0] not in taken),
             ("q", resources.destination),
             ("A", resources.account),
         ]

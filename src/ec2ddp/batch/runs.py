@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from ec2ddp.batch.login import Login
 from ec2ddp.batch.scheduler import QueuedJob, named
 from ec2ddp.batch.script import TERMINATED
 from ec2ddp.console import Console
-from ec2ddp.errors import HostError, UnreachableError, UsageError
+from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
 from ec2ddp.units import count, format_size
 
 FOLDER_FORMAT = 1
 LIST_FILES = r"find . -name __pycache__ -prune -o \( -type f -o -type l \) -printf '%s %T@ %P\0'"
 
-POLL_S = 0.5
+POLL_S = 1
 # Schedulers are shared, and slow to list their jobs.
 ASK_SCHEDULER_EVERY_S = 10
 STOP_WAIT_S = 60
@@ -39,6 +39,8 @@ class Submitted:
     in_allocation: bool
     folder: str
     nodes: int
+    nproc: int
+    launcher: str
     args: list[str]
     sweep: str | None
     params: dict[str, str]
@@ -74,10 +76,9 @@ def find(run_id: str | None, name: str) -> list[Submitted]:
 
 def statuses(runs: Sequence[Submitted]) -> list[Status]:
     found: dict[str, Status] = {}
-    for (host, scheduler), group in _by_cluster(runs).items():
-        with Login(host) as login:
-            active = _active(login, scheduler)
-            found |= {run.id: _status(login, run, active.get(run.job_id)) for run in group}
+    for (host, _), group in _by_cluster(runs).items():
+        login = Login(host)
+        found |= zip((run.id for run in group), _statuses(login, group, _jobs(login, group)), strict=True)
     return [found[run.id] for run in runs]
 
 
@@ -85,49 +86,56 @@ def show_logs(
     run: Submitted, console: Console, follow: bool, node: int | None = None, rank: int | None = None
 ) -> int | None:
     """Print the nodes' logs. Returns the job's exit status if it has ended."""
-    if node is not None and not 0 <= node < run.nodes:
-        raise UsageError(f"{run.id} has no node{node}. It has {count(run.nodes, 'node')}, counted from 0.")
+    for kind, number, size in (("node", node, run.nodes), ("rank", rank, run.nodes * run.nproc)):
+        if number is not None and not 0 <= number < size:
+            raise UsageError(f"{run.id} has no {kind} {number}. It has {count(size, kind)}, counted from 0.")
+    if rank is not None and run.launcher in ("torchrun", "launch", "spawn"):
+        node, rank = rank // run.nproc, None
+        console.say(f"Under {run.launcher} a node's ranks share one log. This is node{node}'s.")
     offsets = dict.fromkeys(range(run.nodes) if node is None else [node], 0)
-    with Login(run.login) as login:
-        asked, status, previous = -float(ASK_SCHEDULER_EVERY_S), Status("queued"), None
-        while True:
-            # The state is read first: once it is final, so are the logs.
-            if status.ended or time.monotonic() - asked >= ASK_SCHEDULER_EVERY_S:
-                asked, job = time.monotonic(), _active(login, run.scheduler).get(run.job_id)
-            status = _status(login, run, job)
-            if status.state == "queued" and previous is None:
-                console.say(f"{run.id} is queued" + (f": {job.reason}" if job and job.reason else "."))
-            previous = status
-            while lines := _new_lines(login, run, offsets, status.over):
-                console.output(lines if rank is None else _of_rank(lines, rank))
-            if status.over:
-                return _conclude(login, run, status, console)
-            if not follow:
-                return None
-            time.sleep(POLL_S)
+    login = Login(run.login)
+    asked, jobs = time.monotonic(), _jobs(login, [run])
+    if (job := jobs.get(run.id)) and job.state in ("queued", "held"):
+        console.say(f"{run.id} is {job.state}" + (f": {job.reason}" if job.reason else "."))
+    while True:
+        # The state is read first: once it is final, so are the logs.
+        (status,) = _statuses(login, [run], jobs)
+        while lines := _new_lines(login, run, offsets, status.over):
+            console.output(lines if rank is None else _of_rank(lines, rank))
+        if status.over:
+            return _conclude(login, run, status, console)
+        if not follow:
+            return None
+        time.sleep(POLL_S)
+        if status.ended or time.monotonic() - asked >= ASK_SCHEDULER_EVERY_S:
+            asked, jobs = time.monotonic(), _jobs(login, [run])
 
 
 def stop(runs: Sequence[Submitted], console: Console) -> None:
     for (host, scheduler), group in _by_cluster(runs).items():
-        with Login(host) as login:
-            active = _active(login, scheduler)
-            live = [run for run in group if not _status(login, run, active.get(run.job_id)).over]
-            mark_stopped(login, live)
-            cancel(login, scheduler, [run.job_id for run in live if not run.in_allocation])
-            _wait_for_end(login, scheduler, live, console)
-            for run in group:
+        login = Login(host)
+        live = left = _live(login, group)
+        mark_stopped(login, live)
+        cancel(login, scheduler, [run.job_id for run in live if not run.in_allocation])
+        deadline = time.monotonic() + STOP_WAIT_S
+        while (left := _live(login, left)) and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        for run in group:
+            if run in left:
+                console.warn(f"the scheduler is still ending {run.id}. See `ec2ddp queue`.")
+            else:
                 console.say(f"Stopped {run.id}." if run in live else f"{run.id} had already ended.")
 
 
 def mark_stopped(login: Login, runs: Sequence[Submitted]) -> None:
     """Tells a stop from a time limit, and ends the tasks of a run that has no job of its own to cancel."""
     lines = [
-        f"cd {shell.quote(run.folder)} && touch stopped && rm -f secrets"
+        f"cd {shell.quote(run.folder)} && touch stopped && rm -f secrets*"
         + (f" && echo {TERMINATED} stop >>failed" if run.in_allocation else "")
         for run in runs
     ]
     if lines:
-        login.run("\n".join([*lines, "exit 0"]), "The runs could not be marked as stopped.")
+        login.read("\n".join([*lines, "exit 0"]), "The runs could not be marked as stopped.")
 
 
 def cancel(login: Login, scheduler: str, job_ids: Sequence[str]) -> None:
@@ -138,25 +146,28 @@ def cancel(login: Login, scheduler: str, job_ids: Sequence[str]) -> None:
         raise
     except HostError:
         # A job that ended by itself meanwhile is no failure.
-        active = _active(login, scheduler)
-        if any(active[job_id].state != "ending" for job_id in job_ids if job_id in active):
+        if any(
+            job.id in job_ids and job.state != "ending" for job in named(scheduler).jobs(login, login.user)
+        ):
             raise
 
 
 def fetch(run: Submitted, to: Path, console: Console) -> Path:
     target = to / run.id
-    with Login(run.login) as login:
-        status = _status(login, run, _active(login, run.scheduler).get(run.job_id))
-        folder, missing = shell.quote(run.folder), f"{run.folder} cannot be read."
-        deployed = set(login.run(f"cat {folder}/deployed", missing).split(b"\0"))
-        # A running job may delete what is being listed.
-        listed = login.run(f"cd {folder}/work && {{ {LIST_FILES} || [[ ! -e ../ended ]]; }}", missing)
-        entries = [entry.split(b" ", 2) for entry in listed.split(b"\0")[:-1] if entry not in deployed]
-        size = format_size(sum(int(entry[0]) for entry in entries))
-        console.say(f"Fetching {count(len(entries), 'file')} ({size}) of {run.id}, which is {status.state}")
-        logs = login.text(f"cd {folder} && find . -maxdepth 1 -name 'node*.log' -o -name 'job.*'", missing)
-        login.download(run.folder, [name[2:] for name in logs.split() if name != "./job.sh"], target)
-        login.download(f"{run.folder}/work", [os.fsdecode(entry[2]) for entry in entries], target / "node0")
+    if not run.login and target.resolve() == Path(run.folder).resolve():
+        raise UsageError(f"{target} is the run's own folder. Choose another with --to.")
+    login = Login(run.login)
+    (status,) = _statuses(login, [run], _jobs(login, [run]))
+    folder, missing = shell.quote(run.folder), f"{run.folder} is gone, or cannot be read."
+    deployed = set(login.read(f"cat {folder}/deployed", missing).split(b"\0"))
+    # A running job may delete what is being listed.
+    listed = login.read(f"cd {folder}/work && {{ {LIST_FILES} || [[ ! -e ../ended ]]; }}", missing)
+    entries = [entry.split(b" ", 2) for entry in listed.split(b"\0")[:-1] if entry not in deployed]
+    size = format_size(sum(int(entry[0]) for entry in entries))
+    console.say(f"Fetching {count(len(entries), 'file')} ({size}) of {run.id}, which is {status.state}")
+    logs = login.text(f"cd {folder} && find . -maxdepth 1 -name 'node*.log' -o -name 'job.*'", missing)
+    login.download(run.folder, [name[2:] for name in logs.split() if name != "./job.sh"], target)
+    login.download(f"{run.folder}/work", [os.fsdecode(entry[2]) for entry in entries], target / "node0")
     summary = {
         "format": 1,
         "id": run.id,
@@ -181,25 +192,41 @@ def _by_cluster(runs: Sequence[Submitted]) -> dict[tuple[str | None, str], list[
     return groups
 
 
-def _active(login: Login, scheduler: str) -> dict[str, QueuedJob]:
-    """The user's own jobs alone, since a scheduler gives old ids out again."""
-    return {job.id: job for job in named(scheduler).jobs(login, login.user)}
+def _jobs(login: Login, runs: Sequence[Submitted]) -> dict[str, QueuedJob]:
+    """The jobs that the scheduler still has, by run. The name counts too, as old ids are given out again."""
+    listed = named(runs[0].scheduler).jobs(login, login.user) if runs else []
+    return {
+        run.id: job
+        for run in runs
+        for job in listed
+        if job.id.partition(".")[0] == run.job_id.partition(".")[0]
+        and (run.in_allocation or job.name == run.id)
+    }
 
 
-def _status(login: Login, run: Submitted, job: QueuedJob | None) -> Status:
-    script = f"cd {shell.quote(run.folder)} || exit; "
-    script += "" if job else "rm -f secrets; "  # A job that never started has not removed them.
-    script += "ls; grep -s . format started ended; exit 0"
-    lines = login.text(script, f"The folder of {run.id} is gone.").splitlines()
-    facts = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
-    if facts.get("format") != [str(FOLDER_FORMAT)]:
-        raise HostError(login.label, f"{run.folder} was written by another version of ec2ddp. Use that one.")
+def _live(login: Login, runs: Sequence[Submitted]) -> list[Submitted]:
+    found = _statuses(login, runs, _jobs(login, runs))
+    return [run for run, status in zip(runs, found, strict=True) if not status.over]
+
+
+def _statuses(login: Login, runs: Sequence[Submitted], jobs: Container[str]) -> list[Status]:
+    # Listing a folder also makes NFS look for files that it last saw missing.
+    read = 'cd "$folder" && ls && grep -s . format started ended; echo /'
+    script = f"for folder in {shell.join(run.folder for run in runs)}; do {read}; done"
+    answers = login.read(script, "The runs' folders cannot be read.").decode(errors="replace").split("/\n")
+    return [_status(run, answer, run.id in jobs) for run, answer in zip(runs, answers, strict=False)]
+
+
+def _status(run: Submitted, files: str, in_scheduler: bool) -> Status:
+    facts = {key: value.split() for key, _, value in (line.partition(":") for line in files.splitlines())}
+    if facts.get("format") not in (None, [str(FOLDER_FORMAT)]):
+        raise Ec2ddpError(f"{run.folder} was written by another version of ec2ddp. Use that one.")
     started = int(facts["started"][0]) if facts.get("started") else None
     code, ended = map(int, facts["ended"]) if facts.get("ended") else (None, None)
     if code == 0:
         return Status("succeeded", code, started, ended)
     # After a failure the scheduler has yet to deliver the job's output, which may hold the cause.
-    if job and not (ended and run.in_allocation):
+    if in_scheduler and not (ended and run.in_allocation):
         return Status("running" if started else "queued", None, started, ended)
     if "stopped" in facts:
         return Status("stopped", code, started, ended)
@@ -213,7 +240,9 @@ def _new_lines(login: Login, run: Submitted, offsets: dict[int, int], final: boo
     reads = [
         f"tail -c +{at + 1} node{node}.log | head -c {limit}; echo {mark}" for node, at in offsets.items()
     ]
-    output = login.run("\n".join([f"cd {shell.quote(run.folder)} || exit", *reads]), "The logs are gone.")
+    output = login.read(
+        "\n".join([f"cd {shell.quote(run.folder)} || exit", *reads]), f"{run.folder} is gone."
+    )
     lines = []
     for node, chunk in zip(list(offsets), output.split(f"{mark}\n".encode()), strict=False):
         whole = chunk[: chunk.rfind(b"\n") + 1] or (chunk if final or len(chunk) == limit else b"")
@@ -232,7 +261,7 @@ def _conclude(login: Login, run: Submitted, status: Status, console: Console) ->
         return 0
     # What the script and the scheduler themselves said: a missing module, a time limit.
     script = f"grep -asv '^\\[node[0-9]' {shell.quote(run.folder)}/job.out | tail -n 20"
-    if remarks := login.run(script, "The job's output cannot be read."):
+    if remarks := login.read(script, "The job's output cannot be read."):
         console.output(remarks)
     endings = {
         "failed": f"failed with exit status {status.exit_code}",
@@ -241,14 +270,3 @@ def _conclude(login: Login, run: Submitted, status: Status, console: Console) ->
     }
     console.say(f"{run.id} {endings[status.state]}.")
     return status.exit_code or 1
-
-
-def _wait_for_end(login: Login, scheduler: str, runs: Sequence[Submitted], console: Console) -> None:
-    deadline = time.monotonic() + STOP_WAIT_S
-    while runs:
-        if time.monotonic() > deadline:
-            console.warn(f"the scheduler is still ending {count(len(runs), 'job')}. See `ec2ddp queue`.")
-            return
-        time.sleep(POLL_S)
-        active = _active(login, scheduler)
-        runs = [run for run in runs if not _status(login, run, active.get(run.job_id)).over]

@@ -6,6 +6,7 @@ which ssh leaves remote processes running and the pbsdsh of PBS Pro reports succ
 On a full disk the file cannot be written, so its absence means a failure too.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
@@ -24,7 +25,7 @@ TERMINATED = 143
 
 _RECORDS = f"""\
 rm -f "$run/ended"; date +%s >"$run/started"
-trap 'echo "$? $(date +%s)" >"$run/ended"; rm -f "$run/secrets"' EXIT
+trap 'echo "$? $(date +%s)" >"$run/ended"; rm -f "$run"/secrets*' EXIT
 trap 'echo {TERMINATED} signal >>"$run/failed"; wait; exit {TERMINATED}' TERM INT HUP"""
 
 _TASK = """\
@@ -33,17 +34,20 @@ fail() { echo "$? $1" >>"$run/failed" || rm -f "$run/failed"; }
 failure() { cat "$run/failed" 2>/dev/null || echo 1 the disk; }
 signal() { grep -lsxzF "EC2DDP_TASK=$run $2" /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill "-$1"; }
 task() {
+  trap : TERM
   {
     trap : TERM
     (until [[ $(failure) ]]; do sleep 1; done; signal TERM "$1"; sleep 5; signal KILL "$1") &>/dev/null &
     EC2DDP_TASK="$run $1" "${@:2}" </dev/null || fail "$1"
     { kill $!; signal KILL "$1"; } 2>/dev/null
-  } 2>&1 | (trap '' TERM; stdbuf -oL sed "s/^/[$1] /" | tee -a "$run/node$NODE_RANK.log")
+  } 2>&1 | (trap '' TERM PIPE; stdbuf -oL sed%s -e "s/^/[$1] /" | tee -a "$run/node$NODE_RANK.log")
 }"""
+
+_REDACTION = ' -f <(cat "$run/secrets.sed" 2>/dev/null)'
 
 # The node file has a line for each process, so hosts repeat.
 _PBS_HOSTS = """\
-mapfile -t hosts < <(tr -cd '[:alnum:]._\\n-' <"$PBS_NODEFILE" | awk 'NF && !seen[tolower($1)]++')"""
+mapfile -t hosts < <(LC_ALL=C grep -ao '[[:alnum:]._-]\\+' "$PBS_NODEFILE" | awk '!seen[tolower($0)]++')"""
 
 _SHARED = (
     "declare -p run work PATH MASTER_ADDR MASTER_PORT; declare -f fail failure signal task environment node"
@@ -66,7 +70,12 @@ class Request:
 
 def check(job: Job, resources: Resources, scheduler: Scheduler) -> None:
     """Refuse what a batch script cannot honour."""
+    taken = "-J|--job-name|-o|--output|-a|--array" if scheduler.name == "slurm" else "-N|-o|-J|-t"
     refusals = {
+        "directive": (
+            re.search(rf"(?:^|\s)(?:{taken})", " ".join(resources.directive)),
+            "ec2ddp names the job and its output itself, and --sweep takes the place of an array.",
+        ),
         "data": (job.data, "batch nodes share a disk. Download it there once, for example with --setup."),
         "per_node": (job.per_node, "batch nodes share one folder. Give each shard a name of its own."),
         "hang_timeout": (job.hang_timeout, "batch jobs do not have it. --walltime bounds a hung one."),
@@ -93,7 +102,7 @@ def build(request: Request, variant: Variant) -> str:
     job, resources = variant.job, request.resources
     site = launch.Site(
         nodes=resources.nodes,
-        nproc=_processes(job, resources),
+        nproc=processes_per_node(job, resources),
         node_rank=Expr("$NODE_RANK"),
         master_addr=Expr("$MASTER_ADDR"),
         master_port=Expr("$MASTER_PORT"),
@@ -107,20 +116,20 @@ def build(request: Request, variant: Variant) -> str:
                 if request.in_allocation
                 else request.scheduler.directives(variant.id, resources, site.nproc)
             ),
-            "# shellcheck disable=SC1003,SC1090,SC1091,SC2016,SC2088,SC2317,SC2329",
+            "# shellcheck disable=SC1003,SC1090,SC1091,SC2004,SC2015,SC2016,SC2088,SC2317,SC2329",
         ],
         _opening(request, variant),
-        [_TASK],
+        [_TASK % (_REDACTION if job.secret else "")],
         _function("environment", _environment(request, job, site)),
         _function("node", _node(request, job, site)),
-        [*_checkpoint(request, variant), *_attempts(job, _launch(request, job, site), _hosts(request))],
+        [*_checkpoint(request, variant), *_attempts(job, _launch(request, job, site), _preparation(request))],
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
     # Both schedulers take CRLF for a file from Windows. Here it can only be within a user's quoted text.
     return text.replace("\r\n", "\r''\n")
 
 
-def _processes(job: Job, resources: Resources) -> int:
+def processes_per_node(job: Job, resources: Resources) -> int:
     if job.launch_with == "single":
         return 1
     return job.nproc_per_node or resources.gpus_per_node or (job.trainer.cpu_processes if job.trainer else 1)
@@ -137,8 +146,8 @@ def _opening(request: Request, variant: Variant) -> list[str]:
     lines = [
         f"run={quote_path(str(PurePosixPath(resources.workdir, variant.id)))}",
         'work=$run/work; mkdir -p "$run" || exit',
-        f"{by_hand}  # When submitted by hand.",
         _RECORDS,
+        f"{by_hand}  # When submitted by hand.",
     ]
     if request.scheduler.name != "slurm" and not request.in_allocation:
         lines.append("PATH=${PBS_O_PATH:-$PATH}")
@@ -188,9 +197,13 @@ def _uses_srun(request: Request) -> bool:
     return request.scheduler.name == "slurm" and (request.resources.nodes > 1 or request.in_allocation)
 
 
-def _hosts(request: Request) -> list[str]:
+def _preparation(request: Request) -> list[str]:
     nodes = request.resources.nodes
     lines = ['environment || { echo "The environment could not be activated on $HOSTNAME." >&2; exit 1; }']
+    if request.scheduler.name == "slurm" and request.in_allocation and request.resources.gpus_per_node:
+        # After salloc --gpus or --gpus-per-task, a node's one task would get only some of its GPUs.
+        lines.append("unset SLURM_GPUS SLURM_GPUS_PER_TASK SLURM_GPUS_PER_NODE SLURM_TRES_PER_TASK")
+        lines.append(f"export SLURM_GRES=gpu:{request.resources.gpus_per_node}")
     if request.scheduler.name == "slurm" or nodes == 1:
         return lines
     if request.in_allocation:
@@ -202,17 +215,19 @@ def _hosts(request: Request) -> list[str]:
 def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
     """Start every node in the background."""
     free_port = request.software.container + shell.join([site.python, "-c", _FREE_PORT])
-    srun = "srun --overlap" if request.in_allocation else "srun"
+    srun = "srun --export=ALL" + (" --overlap" if request.in_allocation else "")
     if _uses_srun(request):
         # The first node is asked for its name, so that no list of nodes need be parsed.
-        first = f"{srun} --nodes=1 --ntasks=1 --relative=0"
+        first = f"{srun} --nodes=1 --ntasks=1 --relative=0 --gres=none"
         address, free_port = f"$({first} uname -n) || exit", f"{first} {free_port}"
     else:
         address = "${hosts[0]}" if site.nodes > 1 else "127.0.0.1"
     lines = [f"MASTER_ADDR={address}", f"MASTER_PORT=$({free_port}) || exit"]
     mpi = job.launch_with == "mpirun"
     if not mpi and site.nodes == 1 and not _uses_srun(request):
-        return [*lines, "node 0 &"]
+        # Alone, torchrun finds a port by itself.
+        used = "" if job.launch_with == "torchrun" else "".join(_node(request, job, site))
+        return [*(line for line in lines if line.partition("=")[0] in used), "node 0 &"]
 
     pbsdsh = request.resources.remote_shell == "pbsdsh"
     call = """'node "$1"; touch "$run/done$1"'""" if pbsdsh else """'node "$1"'"""
@@ -227,7 +242,7 @@ def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
         overlap = {"SLURM_OVERLAP": "1"} if request.in_allocation else {}
         return [*lines, f"{shell.join(argv, {**command.env, **overlap})} </dev/null || fail mpirun &"]
     if _uses_srun(request):
-        shape = f"--nodes={site.nodes} --ntasks={site.nodes} --ntasks-per-node=1 --cpu-bind=none --export=ALL"
+        shape = f"--nodes={site.nodes} --ntasks={site.nodes} --ntasks-per-node=1 --cpu-bind=none"
         return [*lines, f'{srun} {shape} --kill-on-bad-exit=1 --wait=0 bash "$run/node.sh" || fail srun &']
     if pbsdsh:
         remote = [
@@ -249,7 +264,7 @@ def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
 
 def _attempts(job: Job, start: list[str], preparation: list[str]) -> list[str]:
     attempt = [': >"$run/failed" || exit', *start, "wait", "read -r status culprit < <(failure) || exit 0"]
-    report = 'echo "$culprit was the first to fail, with exit status $status." >&2'
+    report = 'echo "$culprit was the first to exit, with status $status." >&2'
     if not job.restarts:
         return [*preparation, *attempt, report, 'exit "$status"']
     again = [

@@ -102,6 +102,13 @@ class Slurm:
         return parse_nodes(login.text(f"{_PLAIN}sinfo --Node --noheader --Format={columns}", _NO_ANSWER))
 
 
+def fewest_gpus(login: Login, job_id: str) -> int:
+    """How many GPUs a running job has on every one of its nodes."""
+    ask = shell.join(["scontrol", "--details", "show", "job", job_id])
+    text = login.text(ask, f"Slurm knows no job {job_id}. Unset SLURM_JOB_ID if it has ended.")
+    return min(map(_gpus, re.findall(r"^ +Nodes=.* GRES=(\S*)", text, re.MULTILINE)), default=0)
+
+
 def parse_jobs(text: str) -> list[QueuedJob]:
     jobs = []
     for line in text.splitlines():

@@ -14,6 +14,7 @@ from ec2ddp.batch.resources import Resources
 from ec2ddp.console import Console
 from ec2ddp.errors import SettingError
 from ec2ddp.job import Job
+from ec2ddp.node.setup import _OVERLAY
 
 MAX_ENVIRONMENT_BYTES = 64 * 1024
 MINIFORGE_VERSION = "25.3.1-0"
@@ -57,26 +58,36 @@ def choose(job: Job, resources: Resources) -> Software:
     activate += [f"source {quote_path(resources.venv)}/bin/activate"] if resources.venv else []
     activate += [shell.join(["eval", job.activate])] if job.activate else []
     python = job.python or ("python3" if before or activate or picked else _default_python(resources))
-    if python.startswith("~/"):
+    pip_file = None if for_conda else file
+    if python.startswith("~/") or (pip_file and "/" in python):
         # The launch builders take the interpreter as plain text, in which ~ means nothing.
-        folder, _, python = python.rpartition("/")
-        activate += [f"test -x {quote_path(f'{folder}/{python}')}", f"PATH={quote_path(folder + '/')}:$PATH"]
+        activate += [f"test -x {quote_path(python)}", f"PATH={quote_path(os.path.dirname(python))}:$PATH"]
+        python = os.path.basename(python)
 
-    steps = [*before, *activate]
-    if file and conda and for_conda:
-        steps.insert(len(before), f"conda env update {_conda_target(conda)} --file {shell.quote(file)}")
-    elif file:
-        steps.append(shell.join([python, "-m", "pip", "install", "--quiet", "-r", file]))
-    setup = () if job.no_setup else job.setup
-    steps += [shell.join(["bash", "-ec", command]) for command in setup]
     content = (job.folder / file).read_bytes() if file else b""
+    steps = [*before, *activate]
+    if pip_file:
+        # A layer over the user's environment, so that neither that nor a queued job's packages change.
+        layer = quote_path(f"{resources.workdir}/.packages-{_digest([*steps, str(job.folder)], content)}")
+        activate += [f"PATH={layer}/bin:$PATH"]
+        steps += [f"{shell.join([python, '-c', _OVERLAY])} {layer}", activate[-1]]
+        steps += [shell.join([python, "-m", "pip", "install", "--progress-bar", "off", "-r", pip_file])]
+    elif file and conda:
+        update = f"CONDA_ALWAYS_YES=true conda env update {_conda_target(conda)} --file {shell.quote(file)}"
+        steps.insert(len(before), update)
+    setup = () if job.no_setup else job.setup
+    steps += [shell.join(["bash", "-eo", "pipefail", "-c", command]) for command in setup]
     return Software(
         python=python,
         activation=(*before, *activate),
         container=_container(resources.image) if resources.image else "",
         installation=tuple(steps) if file or setup else (),
-        digest=hashlib.sha256(os.fsencode("\0".join(steps)) + content).hexdigest()[:16],
+        digest=_digest(steps, content),
     )
+
+
+def _digest(steps: list[str], content: bytes) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(steps)) + content).hexdigest()[:16]
 
 
 def environment_name(path: Path) -> str:
@@ -116,14 +127,14 @@ def prepare(
     content = _read_environment(file) if file else b""
     lines = ["exec 2>&1", *(f"{step} || exit" for step in _load_modules(resources))]
     lines += [f"{key}={value}" for key, value in settings.items()]
-    with Login(resources.login) as login:
-        login.run(
-            "\n".join([*lines, bundled.infra("batch/prepare.sh").read_text()]),
-            "The account is not prepared yet. Mend what is reported above, and run this again.",
-            write_input=lambda stream: stream.writelines([content]),
-            on_lines=lambda output: console.say(output.decode(errors="replace").rstrip("\n")),
-            wait_s=INSTALL_WAIT_S,
-        )
+    login = Login(resources.login)
+    login.run(
+        "\n".join([*lines, bundled.infra("batch/prepare.sh").read_text()]),
+        "The account is not prepared yet. Mend what is reported above, and run this again.",
+        write_input=lambda stream: stream.writelines([content]),
+        on_lines=lambda output: console.say(output.decode(errors="replace").rstrip("\n")),
+        wait_s=INSTALL_WAIT_S,
+    )
     return name if file else None
 
 
@@ -141,7 +152,7 @@ def _conda_target(environment: str) -> str:
 
 def _load_modules(resources: Resources, needed: bool = False) -> list[str]:
     names = [name for listed in resources.modules for name in listed.replace(",", " ").split()]
-    steps = ["type module &>/dev/null || { source /etc/profile; type module >/dev/null; }"]
+    steps = ["type module &>/dev/null || { source /etc/profile >/dev/null; type module >/dev/null; }"]
     if names:
         return [*steps, shell.join(["module", "load", *names])]
     return steps if needed else []

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import socket
 import stat
 import tarfile
@@ -50,8 +51,8 @@ def dry_run(job: Job, resources: Resources, name: str) -> Plan:
     """Needs no scheduler, and no connection, once --scheduler is given."""
     scheduler = named(resources.scheduler) if resources.scheduler else None
     if not (scheduler and resources.login):
-        with Login(resources.login) as login, contextlib.suppress(NoSchedulerError):
-            scheduler = discover(login, resources.scheduler)
+        with contextlib.suppress(NoSchedulerError):
+            scheduler = discover(Login(resources.login), resources.scheduler)
     if not scheduler:
         raise SettingError("scheduler", "there is none to detect. Name slurm, pbs or torque.")
     return plan(job, resources, scheduler, name)
@@ -66,28 +67,28 @@ def describe(planned: Plan, console: Console) -> None:
 def submit(job: Job, resources: Resources, name: str, console: Console) -> list[runs.Submitted]:
     check_runnable(job)
     submitted: list[runs.Submitted] = []
-    with Login(resources.login, hidden=job.secret) as login:
-        scheduler = discover(login, resources.scheduler)
-        planned = plan(job, resources, scheduler, name)
-        describe(planned, console)
-        if len(planned.variants) > CONFIRM_ABOVE_RUNS:
-            console.confirm(f"Submit {len(planned.variants)} jobs?")
-        folders = deploy(planned, login, console)
-        try:
-            for variant, folder in zip(planned.variants, folders, strict=True):
-                job_id = scheduler.submit(login, folder, resources)
-                submitted.append(record(planned, variant, folder, job_id))
-                params = "".join(f" {key}={value}" for key, value in variant.params.items())
-                console.say(f"Submitted {variant.id} as job {job_id}{params and ':'}{params}")
-        except UnreachableError:
-            raise  # The job may have been queued, and then needs its folder.
-        except Ec2ddpError:
-            login.run(shell.join(["rm", "-rf", *folders[len(submitted) :]]), "Clean-up failed.")
-            raise
-        finally:
-            if 0 < len(submitted) < len(folders):
-                stop = f"`ec2ddp stop {submitted[0].sweep}` cancels them"
-                console.warn(f"only {len(submitted)} of {len(folders)} runs were submitted. {stop}.")
+    login = Login(resources.login, hidden=job.secret)
+    scheduler = discover(login, resources.scheduler)
+    planned = plan(job, resources, scheduler, name)
+    describe(planned, console)
+    if len(planned.variants) > CONFIRM_ABOVE_RUNS:
+        console.confirm(f"Submit {len(planned.variants)} jobs?")
+    folders = deploy(planned, login, console)
+    try:
+        for variant, folder in zip(planned.variants, folders, strict=True):
+            job_id = scheduler.submit(login, folder, resources)
+            submitted.append(record(planned, variant, folder, job_id))
+            params = "".join(f" {key}={value}" for key, value in variant.params.items())
+            console.say(f"Submitted {variant.id} as job {job_id}{params and ':'}{params}")
+    except UnreachableError:
+        raise  # The job may have been queued, and then needs its folder.
+    except Ec2ddpError:
+        login.run(shell.join(["rm", "-rf", *folders[len(submitted) :]]), "Clean-up failed.")
+        raise
+    finally:
+        if 0 < len(submitted) < len(folders):
+            stop = f"`ec2ddp stop {submitted[0].sweep}` cancels them"
+            console.warn(f"only {len(submitted)} of {len(folders)} runs were submitted. {stop}.")
     return submitted
 
 
@@ -104,6 +105,8 @@ def record(planned: Plan, variant: Variant, folder: str, job_id: str) -> runs.Su
         in_allocation=request.in_allocation,
         folder=folder,
         nodes=request.resources.nodes,
+        nproc=script.processes_per_node(variant.job, request.resources),
+        launcher=variant.job.launch_with,
         args=list(variant.job.args),
         sweep=variant.sweep_id,
         params=dict(variant.params),
@@ -128,6 +131,10 @@ def deploy(planned: Plan, login: Login, console: Console) -> list[str]:
     if code.size > project.BIG_UPLOAD_BYTES:
         console.warn(f"every run gets its own copy of these {size}. List data in {project.IGNORE_FILE}.")
 
+    def show(output: bytes) -> None:
+        text = output.decode(errors="replace").rstrip("\n")
+        console.say(functools.reduce(lambda text, line: text.replace(line, "***"), _secret_lines(job), text))
+
     key = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {job.folder}")).hexdigest()[:12]
     lock = filelock.FileLock(state.home() / "locks" / f"batch-{key}.lock")
     try:
@@ -136,7 +143,7 @@ def deploy(planned: Plan, login: Login, console: Console) -> list[str]:
                 _deploy_script(planned, str(workdir), key),
                 "The project could not be set up. The cause is above.",
                 write_input=functools.partial(_write_archive, planned, code),
-                on_lines=lambda output: console.say(output.decode(errors="replace").rstrip("\n")),
+                on_lines=show,
                 wait_s=LONG_WAIT_S,
             )
     except filelock.Timeout:
@@ -163,7 +170,7 @@ workdir={quote_path(workdir)}
 stage=$workdir/.staging-{key}
 [[ -d $workdir ]] || {{ mkdir -p "$workdir" && echo '*' >"$workdir/.gitignore"; }}
 mkdir -p "$stage" && cd "$stage" || exit
-trap 'rm -rf "$stage/secrets" "$stage/scripts"' EXIT
+trap 'rm -rf "$stage"/secrets* "$stage/scripts"' EXIT
 {"[[ ! -e files ]] || xargs -0r rm -f <files" if installed.installation else "rm -rf code installed"}
 tar -xf - --no-same-owner --warning=no-timestamp && mkdir -p code || exit
 {setup if installed.installation else ""}
@@ -172,16 +179,18 @@ for id in {shell.join(planned.scripts)}; do
   mkdir "$run" && cp -a --reflink=auto code "$run/work" && mv "scripts/$id" "$run/job.sh" || exit
   echo {runs.FOLDER_FORMAT} >"$run/format"
   (cd "$run/work" && {runs.LIST_FILES}) >"$run/deployed" || exit
-  [[ ! -s secrets ]] || cp -p secrets "$run/secrets" || exit
+  [[ ! -s secrets ]] || cp -p secrets secrets.sed "$run" || exit
 done
 """
 
 
 def _write_archive(planned: Plan, code: project.Project, stream: IO[bytes]) -> None:
     secrets = shell.assignments(secret_values(planned.job.secret))
+    patterns = [re.sub(r"[\\/.*\[^$]", r"\\\g<0>", line) for line in _secret_lines(planned.job)]
     names = [name for name in code.files if not _dropped(planned.job, name)]
     texts = {
         "secrets": "".join(f"export {pair}\n" for pair in secrets),
+        "secrets.sed": "".join(f"s/{pattern}/***/g\n" for pattern in patterns),
         "files": "".join(f"code/{name}\0" for name in names),
         **{f"scripts/{run_id}": text for run_id, text in planned.scripts.items()},
     }
@@ -194,6 +203,12 @@ def _write_archive(planned: Plan, code: project.Project, stream: IO[bytes]) -> N
             # The scan has decided which links travel as links, and which as their files.
             archive.dereference = not stat.S_ISLNK(code.files[name][2])
             archive.add(code.folder / name, f"code/{name}", recursive=False)
+
+
+def _secret_lines(job: Job) -> list[str]:
+    """What is masked in logs, longest first in case one holds another."""
+    lines = {line for value in secret_values(job.secret).values() for line in value.splitlines()}
+    return sorted(filter(str.strip, lines), key=len, reverse=True)
 
 
 def _dropped(job: Job, name: str) -> bool:

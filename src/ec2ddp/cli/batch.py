@@ -1,9 +1,8 @@
 """Commands for PBS and Slurm clusters: submit, queue and prepare."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -131,10 +130,8 @@ def _list_jobs(resources: Resources, console: Console, everyone: bool, state: li
     from ec2ddp.batch.queue import parse_states
 
     states = parse_states(state or ())
-    with _connect(resources) as (login, scheduler):
-        found = [
-            job for job in scheduler.jobs(login, None if everyone else login.user) if job.state in states
-        ]
+    login, scheduler = _connect(resources)
+    found = [job for job in scheduler.jobs(login, None if everyone else login.user) if job.state in states]
     _print(console, "jobs", found, ("id", "name", "user", "state", "queue", "elapsed", "nodes", "reason"))
 
 
@@ -148,12 +145,12 @@ def show(
     """Show all that the scheduler knows about one job."""
     from ec2ddp.batch.queue import matching
 
-    with _connect(resources) as (login, scheduler):
-        found = matching(scheduler.jobs(login, None), job)
-        if len(found) != 1:
-            problem = f"{count(len(found), 'queued or running job')} match {job}"
-            raise Ec2ddpError(f"{problem}. Name one from `ec2ddp queue --all`.")
-        details = scheduler.details(login, found[0].id)
+    login, scheduler = _connect(resources)
+    found = matching(scheduler.jobs(login, None), job)
+    if len(found) != 1:
+        problem = f"{count(len(found), 'queued or running job')} match {job}"
+        raise Ec2ddpError(f"{problem}. Name one from `ec2ddp queue --all`.")
+    details = scheduler.details(login, found[0].id)
     if console.json:
         print_json({**asdict(found[0]), "details": details})
     else:
@@ -163,8 +160,8 @@ def show(
 @_queue_command
 def queues(target: Target, resources: Resources, console: Console) -> None:
     """List the queues or partitions."""
-    with _connect(resources) as (login, scheduler):
-        found = scheduler.queues(login)
+    login, scheduler = _connect(resources)
+    found = scheduler.queues(login)
     _print(console, "queues", found, ("name", "open", "max_walltime", "running", "queued"))
 
 
@@ -179,9 +176,9 @@ def nodes(
     from fnmatch import fnmatchcase
 
     wanted = pattern.lower()
-    with _connect(resources) as (login, scheduler):
-        found = scheduler.nodes(login)
-    found = [node for node in found if wanted in node.name.lower() or fnmatchcase(node.name.lower(), wanted)]
+    login, scheduler = _connect(resources)
+    glob = wanted if set(wanted) & set("*?[") else f"*{wanted}*"
+    found = [node for node in scheduler.nodes(login) if fnmatchcase(node.name.lower(), glob)]
     _print(console, "nodes", found, ("name", "state", "free_cpus", "cpus", "free_gpus", "gpus"))
 
 
@@ -200,8 +197,8 @@ def cancel(
     states = queue.parse_states(state or ())
     if (ids and everything) or not (ids or everything or state):
         raise UsageError("Either name the jobs to cancel, or give --all or --state.")
-    with _connect(resources) as (login, scheduler):
-        cancelled = queue.cancel(login, scheduler, ids or (), states, console)
+    login, scheduler = _connect(resources)
+    cancelled = queue.cancel(login, scheduler, ids or (), states, console)
     if console.json:
         print_json({"cancelled": [asdict(job) for job in cancelled]})
     else:
@@ -235,13 +232,12 @@ def prepare(
         print("conda is ready. There is no environment.yml here, so no environment was made.")
 
 
-@contextlib.contextmanager
-def _connect(resources: Resources) -> Iterator[tuple["Login", "Scheduler"]]:
+def _connect(resources: Resources) -> tuple["Login", "Scheduler"]:
     from ec2ddp.batch.login import Login
     from ec2ddp.batch.scheduler import discover
 
-    with Login(resources.login) as login:
-        yield login, discover(login, resources.scheduler)
+    login = Login(resources.login)
+    return login, discover(login, resources.scheduler)
 
 
 def _print(console: Console, kind: str, items: Sequence[Any], columns: Sequence[str]) -> None:

@@ -1,9 +1,14 @@
-# cloud-init runs this as root, early in every boot: $1 is the guard's source and $2 its settings.
+# cloud-init runs this as root, early in every boot, with the guard's source, settings and limits file.
 mkdir -p /var/lib/ec2ddp /run/ec2ddp
 chmod 755 /run/ec2ddp
-printf '%s' "$1" >/var/lib/ec2ddp/guard.py
+# An image made from another cluster's node must not bring that cluster's deadline.
+if [ "$(cat /var/lib/ec2ddp/instance 2>/dev/null)" != "${INSTANCE_ID:-unknown}" ]; then
+    rm -f "$3" /var/lib/ec2ddp/last-seen
+    echo "${INSTANCE_ID:-unknown}" >/var/lib/ec2ddp/instance
+fi
+printf '%s' "$1" >/run/ec2ddp/guard.py
 # shellcheck disable=SC2016
-setsid sh -c 'while :; do python3 -I -S /var/lib/ec2ddp/guard.py "$0"; sleep 5; done' "$2" \
+setsid sh -c 'while :; do python3 -I -S /run/ec2ddp/guard.py "$0"; sleep 5; done' "$2" \
     </dev/null >>/var/log/ec2ddp-guard.log 2>&1 &
 
 mkdir -p /etc/ssh/sshd_config.d /etc/apt/apt.conf.d

@@ -46,8 +46,15 @@ def connect(target: Target = _DEFAULT, console: Console = _UNATTENDED) -> LiveCl
         same = target.region in (None, cached.region) and target.owner in (None, cached.owner)
         cached = cached if same else None
     if not cached:
-        provider = providers.for_existing(target, console)
-        if not (cached := provider.find()):
+        try:
+            provider = providers.for_existing(target, console)
+            cached = provider.find()
+        except Ec2ddpError as error:
+            if providers.aws_is_set_up(target) or state.cluster_folder(target.name).exists():
+                raise
+            absent = f"This machine has no cluster {target.name!r}; `ec2ddp up` makes one."
+            raise Ec2ddpError(f"{absent}\nAWS could not be asked: {error}") from None
+        if not cached:
             raise NoClusterError(
                 f"There is no cluster {target.name!r}{provider.whereabouts()} `ec2ddp up` makes one."
             )
@@ -112,10 +119,12 @@ class LiveCluster:
             if not (run.lost and self.info.spot and replace_lost) or replacements == MAX_REPLACEMENTS:
                 break
             self._console.say(f"Run {run_id} was interrupted: {run.reason}. Replacing it.")
-            lifecycle.replace_lost(self._target, run, self._console)
+            lifecycle.replace_lost(self._target, run, self.info.deadline, self._console)
             self.close()
             self.refresh()
-            self._resume(run_id)
+            # The rest of its sweep was interrupted with it, and queues behind it again.
+            rest = [other.id for other in self.runs(run.sweep or run_id) if other.created > run.created]
+            self._resume([run_id, *rest])
         return run
 
     def _follow(self, run_id: str, node: str | None = None, rank: int | None = None) -> RunInfo:
@@ -186,12 +195,12 @@ class LiveCluster:
         unfinished = [run.id for run in selected if not run.active and run.state != "succeeded"]
         if not unfinished:
             raise Ec2ddpError(f"There is nothing to resume: run {selected[-1].id} is {selected[-1].state}.")
-        for index, unfinished_id in enumerate(unfinished):
-            self._resume(unfinished_id, unfinished[:index])
+        self._resume(unfinished)
         return unfinished
 
-    def _resume(self, run_id: str, after: Sequence[str] = ()) -> None:
-        self._log_offsets[run_id] = starting.resume(self._session, run_id, after, self._console)
+    def _resume(self, ids: Sequence[str]) -> None:
+        for index, run_id in enumerate(ids):
+            self._log_offsets[run_id] = starting.resume(self._session, run_id, ids[:index], self._console)
 
     def fetch(self, run_id: str | None = None, to: str | os.PathLike[str] = RESULTS_FOLDER) -> list[Path]:
         """Copy the outputs and logs of a run or a sweep, by default the latest. Returns their folders."""
@@ -232,7 +241,7 @@ class LiveCluster:
             # Every host must be within reach before the record promises anything.
             self._session.open().each(self.info.running, self._session.agent)
             self._session.cluster = self._provider.extend(seconds, budget)
-            lifecycle.tell_limits(self._session)
+            lifecycle.tell_limits(self._session, self.info.running)
         return self.info
 
     def finish(self, to: str | os.PathLike[str] = RESULTS_FOLDER) -> Removal:
@@ -242,10 +251,14 @@ class LiveCluster:
         """
         self.close()  # An interrupted call may have left a connection in the middle of a reply.
         try:
+            self.refresh()
             if going := [run.id for run in self.runs() if run.active]:
                 runs.stop(self._session, going, self._console)
-            for run in self.runs():
+            known, unasked = runs.survey_runs(self._session)
+            for run in known:
                 fetching.fetch(self._session, run, Path(to), self._console)
+            if unasked:
+                raise unasked[0]
         except NoClusterError:
             pass
         except (Ec2ddpError, OSError, KeyboardInterrupt) as error:

@@ -45,6 +45,8 @@ class Cluster:
     budget_usd: float | None = None
     hourly_usd: float | None = 0.0
     spent_usd: float | None = 0.0
+    # Set where AWS does not say when a machine stopped, so that the true amount may be lower.
+    spent_is_bound: bool = False
 
     @property
     def nodes(self) -> tuple[Host, ...]:
@@ -118,6 +120,16 @@ class Change(Protocol):
 
     @property
     def removed(self) -> tuple[Host, ...]: ...
+
+    @property
+    def restarted(self) -> tuple[Host, ...]: ...
+
+    @property
+    def earlier_deadline(self) -> int | None:
+        """The new deadline, if it comes before the one that running hosts have."""
+
+    def correct_spending(self, stopped_at: Mapping[str, float | None]) -> Cluster:
+        """Take the restarted hosts' own word for when they had stopped."""
 
     def apply(self) -> AbstractContextManager[Cluster]:
         """Undone again if the body of the `with` raises."""

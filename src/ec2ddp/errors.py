@@ -26,6 +26,10 @@ class DeclinedError(Ec2ddpError):
     """The user said no to a confirmation."""
 
 
+class TryLaterError(Ec2ddpError):
+    """AWS has no machine to give just now."""
+
+
 class NoClusterError(Ec2ddpError):
     """There is no cluster of that name."""
 

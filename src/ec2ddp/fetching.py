@@ -73,7 +73,7 @@ def _fetch_node(
     everything: files.Listing = {}
     for part in session.call(holder, "outputs", run=run.id, **where):
         target = str(folder / node.name / part["to"])
-        here = files.list_files(target)
+        here = files.list_files(target) if part["listing"] else {}
         # Times are compared to the second, which is all that some file systems keep.
         wanted = {
             name: entry
@@ -89,7 +89,9 @@ def _fetch_node(
         progress = Progress(console, f"Fetching from {node.name}", files.total_size(wanted))
         with session.agent(holder).talking() as wire:
             arrived = files.download(wire, part["folder"], wanted, target, on_bytes=progress.advance)
-        session.call(holder, "mark_fetched", run=run.id, listing=arrived, **where)
+        if arrived:
+            placed = {os.path.join(part["to"], name): entry for name, entry in arrived.items()}
+            session.call(holder, "mark_fetched", run=run.id, listing=placed, **where)
         if missing := wanted.keys() - arrived.keys():
             changing = HostError(node.name, f"{min(missing)} changed while it was being copied.")
             if not run.active:

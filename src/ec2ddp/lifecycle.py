@@ -1,5 +1,7 @@
 """Up and down: from a provider's machines to hosts that answer, and back without losing work unseen."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +12,15 @@ from ec2ddp import cluster as clusters
 from ec2ddp import fetching, parallel, providers, runs, sshfiles, state, transfer
 from ec2ddp.cluster import Change, Cluster, Host, Provider
 from ec2ddp.console import Console
-from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
+from ec2ddp.errors import Ec2ddpError, HostError, TryLaterError, UnreachableError, UsageError
 from ec2ddp.providers.adopted import AdoptedProvider
 from ec2ddp.runs import RunInfo
 from ec2ddp.session import Session
 from ec2ddp.spec import ClusterSpec, Target
 from ec2ddp.units import count, format_duration
 
-SSH_WAIT_S = 600
+SSH_WAIT_S = 1500
+REPLACEMENT_WAIT_S = 1800
 ASK_PROVIDER_EVERY_S = 5
 REPORT_EVERY_S = 30
 
@@ -46,22 +49,52 @@ def up(target: Target, spec: ClusterSpec, console: Console, must_be_new: bool = 
             _warn_of_losses(Session(before), change.removed, console)
         if change.question:
             console.confirm(change.question)
-        with change.apply() as cluster:
-            cluster = (
-                _settle_ec2(cluster, provider, change, console)
-                if cluster.provider == "ec2"
-                else _adopt(cluster, console)
-            )
+        cluster = _apply(provider, change, console)
     console.say(f"Cluster {cluster.name!r} is up after {format_duration(time.monotonic() - started)}")
     return cluster
 
 
-def replace_lost(target: Target, run: RunInfo, console: Console) -> None:
+def _apply(provider: Provider, change: Change, console: Console) -> Cluster:
+    try:
+        if change.earlier_deadline:  # First, so that a budget holds even if this command is killed.
+            _retell_limits(provider, change.earlier_deadline)
+        with change.apply() as cluster:
+            return (
+                _settle_ec2(cluster, provider, change, console)
+                if cluster.provider == "ec2"
+                else _adopt(cluster, console)
+            )
+    except BaseException:
+        if change.existed and change.question:
+            _retell_limits(provider, None)
+        raise
+
+
+def _retell_limits(provider: Provider, deadline: int | None) -> None:
+    """Tell the running hosts that answer the record's limits, or this deadline in place of the record's."""
+    with contextlib.suppress(Ec2ddpError):
+        cluster = provider.admit()
+        if cluster and cluster.provider == "ec2":
+            with Session(replace(cluster, deadline=deadline or cluster.deadline)) as session:
+                tell_limits(session.open(), cluster.running)
+
+
+def replace_lost(target: Target, run: RunInfo, deadline: int | None, console: Console) -> None:
     """The user agreed to this cluster and its limits, and a replacement changes neither."""
     provider = providers.for_existing(target, console)
     if not isinstance(provider, AdoptedProvider):
         provider.wait_for_loss(str(run.lost))
-    up(target, ClusterSpec(), replace(console, yes=True))
+    give_up_at, pause_s = min(time.time() + REPLACEMENT_WAIT_S, deadline or math.inf), 5
+    while True:
+        try:
+            up(target, ClusterSpec(), replace(console, yes=True))
+            return
+        except TryLaterError as error:  # Likely, just after AWS has taken a node for lack of capacity.
+            if time.time() + pause_s > give_up_at:
+                raise TryLaterError(f"{error}\n`ec2ddp resume {run.id}` tries again.") from None
+            console.say(f"{str(error).splitlines()[0]} Trying again in {format_duration(pause_s)}")
+            time.sleep(pause_s)
+            pause_s = min(120, pause_s * 2)
 
 
 def _adopt(cluster: Cluster, console: Console) -> Cluster:
@@ -87,7 +120,9 @@ def _settle_ec2(cluster: Cluster, provider: Provider, change: Change, console: C
             "config": sshfiles.inner_config(cluster),
             "known_hosts": sshfiles.known_hosts(cluster.name).read_text(),
         }
-        tell_limits(session)
+        if stopped_at := {host.name: session.call(host, "last_power_off") for host in change.restarted}:
+            cluster = session.cluster = change.correct_spending(stopped_at)
+            tell_limits(session, cluster.hosts)
         session.each(cluster.hosts, lambda host: session.call(host, "install_access", **access))
         if change.existed:
             transfer.restore_new_nodes(session, console)
@@ -113,6 +148,7 @@ def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> Non
 
     def greet(host: Host) -> None:
         until_it_answers(lambda: session.agent(host))
+        tell_limits(session, [host])  # At once: a restarted host waits only so long for a new deadline.
         waiting.discard(host.name)
         console.say(f"{host.name}: ready at {host.public_address if host == cluster.door else host.address}")
 
@@ -132,11 +168,11 @@ def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> Non
         waiting.clear()
 
 
-def tell_limits(session: Session) -> None:
+def tell_limits(session: Session, hosts: Sequence[Host]) -> None:
     cluster = session.cluster
     peers = [host.address for host in cluster.running]
     limits = {"format": 1, "deadline": cluster.deadline, "idle_s": cluster.idle_s, "peers": peers}
-    session.each(cluster.running, lambda host: session.call(host, "set_limits", limits=limits))
+    session.each(hosts, lambda host: session.call(host, "set_limits", limits=limits))
 
 
 def _warn_of_losses(session: Session, hosts: Sequence[Host], console: Console) -> list[RunInfo]:
@@ -144,7 +180,9 @@ def _warn_of_losses(session: Session, hosts: Sequence[Host], console: Console) -
     if all(host.state == "missing" for host in session.cluster.hosts):
         return []
     try:
-        known = runs.list_runs(session)
+        known, unasked = runs.survey_runs(session)
+        for error in [] if known else unasked:  # With runs, the search for their outputs reports these.
+            console.warn(f"outputs could not be checked: {error}")
         for run in known:
             if run.active:
                 console.warn(f"run {run.id} is still {run.state}.")
@@ -161,6 +199,7 @@ class Removal:
     name: str
     removed: list[str]
     spent_usd: float | None
+    spent_is_bound: bool = False
     logs: Path | None = None
 
 
@@ -179,10 +218,10 @@ def down(target: Target, console: Console, dry_run: bool = False) -> Removal:
         logs = _last_look(provider, cluster, console, dry_run) if cluster else None
         if not cluster and not dry_run:
             console.confirm(f"Remove what is left of {target.name!r}?")
-        spent_usd = cluster.spent_usd if cluster else None
+        spent = (cluster.spent_usd, cluster.spent_is_bound) if cluster else (None, False)
         if not dry_run:
             provider.remove()
-    return Removal(target.name, doomed, spent_usd, logs)
+    return Removal(target.name, doomed, *spent, logs)
 
 
 def _last_look(provider: Provider, cluster: Cluster, console: Console, dry_run: bool) -> Path | None:

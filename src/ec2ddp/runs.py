@@ -64,11 +64,26 @@ def _info(record: Mapping[str, Any]) -> RunInfo:
 
 
 def list_runs(session: Session, hosts: Sequence[Host] | None = None) -> list[RunInfo]:
-    """Oldest first. A lost node's runs are known from the others, and from the door's mirror."""
+    return survey_runs(session, hosts)[0]
+
+
+def survey_runs(
+    session: Session, hosts: Sequence[Host] | None = None
+) -> tuple[list[RunInfo], list[Ec2ddpError]]:
+    """The runs, oldest first, and why some host that may know of more could not be asked.
+
+    A lost node's runs are known from the others, and from the door's mirror.
+    """
     cluster = session.open().cluster
     if hosts is None:
-        hosts = [host for host in cluster.running if cluster.spot or host in cluster.nodes]
+        hosts = [
+            host for host in (cluster.hosts if cluster.spot else cluster.nodes) if host.state != "missing"
+        ]
     answers, errors = session.each_that_answers(hosts, lambda host: session.call(host, "runs"))
+    if any(isinstance(error, UnreachableError) for error in errors.values()):
+        session.refresh()  # If it is gone for good, nothing need wait for it again.
+        gone = {host.name for host in session.cluster.hosts if host.state == "missing"}
+        errors = {host: error for host, error in errors.items() if host.name not in gone}
     for error in errors.values():
         if not answers or isinstance(error, HostKeyError):
             raise error
@@ -78,7 +93,7 @@ def list_runs(session: Session, hosts: Sequence[Host] | None = None) -> list[Run
     for run in map(_info, [*own, *mirrored]):
         if run.id not in merged or (run.active and not merged[run.id].active):
             merged[run.id] = run
-    return sorted(merged.values(), key=lambda run: run.created)
+    return sorted(merged.values(), key=lambda run: run.created), list(errors.values())
 
 
 def select(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:

@@ -38,6 +38,20 @@ class _RememberedKey(paramiko.MissingHostKeyPolicy):
             )
 
 
+class _Forwarded:
+    """A channel through the door. Once the door is gone, closing one raises in a thread of paramiko's."""
+
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._channel, name)
+
+    def close(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            self._channel.close()
+
+
 class Tunnel:
     def __init__(self, cluster: Cluster, wait_s: float) -> None:
         self._cluster = cluster
@@ -67,7 +81,7 @@ class Tunnel:
                 forwarded = self._door.open_channel(
                     "direct-tcpip", (host.address, 22), ("", 0), 2 * WINDOW_BYTES, timeout=2 * self._wait_s
                 )
-                connection = self._connections[host.name] = self._log_in(host, forwarded)
+                connection = self._connections[host.name] = self._log_in(host, _Forwarded(forwarded))
             channel: paramiko.Channel = connection.transport.open_session(
                 WINDOW_BYTES, timeout=HANDSHAKE_WAIT_S
             )

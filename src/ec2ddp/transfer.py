@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import socket
+import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -106,11 +107,18 @@ def push(session: Session, source: Path, destination: str | None, console: Conso
 
 
 def _following_links(path: Path) -> Listing:
-    """Data sets are often links to files elsewhere, which would dangle on a node."""
+    """Data sets often hold links to files and folders elsewhere, which would dangle on a node."""
     listing = files.list_path(str(path))
-    for name in [name for name in listing if (path.parent / name).is_symlink()]:
-        if (path.parent / name).is_file():
-            listing[name] = files.signature((path.parent / name).stat())
+    pending = [name for name, entry in listing.items() if stat.S_ISLNK(entry[2])]
+    while pending:
+        link = path.parent / (name := pending.pop())
+        above = [folder.resolve() for folder in link.parents if folder.is_relative_to(path)]
+        if not link.exists() or any(folder.is_relative_to(link.resolve()) for folder in above):
+            raise UsageError(f"The link {name} leads nowhere, or in a circle. Remove it, and push again.")
+        del listing[name]
+        inside = {f"{os.path.dirname(name)}/{n}": entry for n, entry in files.list_path(str(link)).items()}
+        listing |= inside
+        pending += [inner for inner, entry in inside.items() if stat.S_ISLNK(entry[2])]
     return listing
 
 

@@ -57,6 +57,14 @@ def format_usd(amount: float | None, digits: int = 2) -> str:
     return "unknown" if amount is None else f"${amount:,.{digits}f}"
 
 
+def format_spent(amount: float | None, is_bound: bool) -> str:
+    return (
+        "an unknown amount"
+        if amount is None
+        else f"{'at most' if is_bound else 'about'} {format_usd(amount)}"
+    )
+
+
 def count(number: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{number:,} {noun if number == 1 else plural}"

@@ -14,7 +14,7 @@ from ec2ddp.batch.resources import Resources
 from ec2ddp.console import Console
 from ec2ddp.errors import SettingError
 from ec2ddp.job import Job
-from ec2ddp.node.setup import _OVERLAY
+from ec2ddp.node.setup import OVERLAY
 
 MAX_ENVIRONMENT_BYTES = 64 * 1024
 MINIFORGE_VERSION = "25.3.1-0"
@@ -70,7 +70,7 @@ def choose(job: Job, resources: Resources) -> Software:
         # A layer over the user's environment, so that neither that nor a queued job's packages change.
         layer = quote_path(f"{resources.workdir}/.packages-{_digest([*steps, str(job.folder)], content)}")
         activate += [f"PATH={layer}/bin:$PATH"]
-        steps += [f"{shell.join([python, '-c', _OVERLAY])} {layer}", activate[-1]]
+        steps += [f"{shell.join([python, '-c', OVERLAY])} {layer}", activate[-1]]
         steps += [shell.join([python, "-m", "pip", "install", "--progress-bar", "off", "-r", pip_file])]
     elif file and conda:
         update = f"CONDA_ALWAYS_YES=true conda env update {_conda_target(conda)} --file {shell.quote(file)}"

@@ -12,7 +12,7 @@ from ec2ddp.cli.output import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.spec import ClusterSpec, Target
-from ec2ddp.units import format_usd
+from ec2ddp.units import format_spent
 
 if TYPE_CHECKING:
     from ec2ddp.lifecycle import Removal
@@ -56,13 +56,10 @@ def down(target: Target, console: Console, dry_run: DryRun = False) -> None:
 
 
 def describe_removal(removal: "Removal") -> str:
-    spent = removal.spent_usd
     cost = (
         ""
-        if spent == 0
-        else " Its cost is unknown."
-        if spent is None
-        else f" It cost about {format_usd(spent)}."
+        if removal.spent_usd == 0
+        else f" It cost {format_spent(removal.spent_usd, removal.spent_is_bound)}."
     )
     return f"Cluster {removal.name!r} is gone.{cost}"
 
@@ -158,7 +155,7 @@ def extend(
 
     with api.connect(target, console) as live:
         cluster = live.extend(duration, budget)
-    print_json(views.status_document(cluster, None)) if console.json else print(views.limits_line(cluster))
+    print_json(views.status_document(cluster, None)) if console.json else print(views.limits_text(cluster))
 
 
 @with_groups(target=TARGET)

@@ -13,7 +13,7 @@ from ec2ddp.console import Console
 from ec2ddp.cost import times
 from ec2ddp.errors import Ec2ddpError, SettingError
 from ec2ddp.spec import ClusterSpec, Target
-from ec2ddp.units import format_usd
+from ec2ddp.units import format_spent, format_usd
 
 if TYPE_CHECKING:
     from ec2ddp.cluster import Cluster
@@ -84,7 +84,9 @@ def cost(
     rows.append((f"total in {priced.region}", "", "", format_usd(hourly, 4), format_usd(total), ""))
     print_table(("item", "count", "each", "per hour", f"{hours:g} h", "source"), rows)
     if cluster:
-        print(f"\nCluster {cluster.name!r} has cost about {format_usd(cluster.spent_usd)} so far.")
+        print(
+            f"\nSo far {cluster.name!r} has cost {format_spent(cluster.spent_usd, cluster.spent_is_bound)}."
+        )
     if hourly is None:
         console.say("An unknown price needs AWS credentials that allow pricing:GetProducts, or --price.")
     return None

@@ -10,7 +10,7 @@ from ec2ddp.cli.output import format_table
 from ec2ddp.cluster import Cluster
 from ec2ddp.cost import times
 from ec2ddp.runs import RunInfo
-from ec2ddp.units import count, format_duration, format_time, format_usd
+from ec2ddp.units import count, format_duration, format_spent, format_time, format_usd
 
 if TYPE_CHECKING:
     from ec2ddp.batch.runs import Status, Submitted
@@ -61,17 +61,17 @@ def hosts_table(cluster: Cluster) -> str:
     )
 
 
-def limits_line(cluster: Cluster) -> str:
+def limits_text(cluster: Cluster) -> str:
     budget = f" of {format_usd(cluster.budget_usd)}" if cluster.budget_usd else ""
-    spent = f"Spent {format_usd(cluster.spent_usd)}{budget}"
+    spent = f"Spent {format_spent(cluster.spent_usd, cluster.spent_is_bound)}{budget}"
     if not cluster.running:
         daily = times(cluster.hourly_usd, 24)
-        return f"{spent}. The disks cost {format_usd(daily)} a day. `up` starts it, and `down` removes it."
+        return f"{spent}\nThe disks cost {format_usd(daily)} a day. `up` starts it, `down` removes it"
     rate = f"{spent} at {format_usd(cluster.hourly_usd)}/h"
     if not cluster.deadline:
-        return f"{rate}. No deadline."
+        return f"{rate}\nNo deadline"
     return (
-        f"{rate}. {format_duration(seconds_left(cluster) or 0)} left, until {format_time(cluster.deadline)}."
+        f"{rate}\n{format_duration(seconds_left(cluster) or 0)} left, until {format_time(cluster.deadline)}"
     )
 
 
@@ -80,7 +80,7 @@ def status_text(cluster: Cluster | None, runs: Sequence[Document]) -> str:
     if cluster:
         title = f"Cluster {cluster.name!r} is {cluster.state} ({cluster.region or cluster.provider})"
         parts += [
-            f"{title}\n{limits_line(cluster)}" if cluster.provider == "ec2" else title,
+            f"{title}\n{limits_text(cluster)}" if cluster.provider == "ec2" else title,
             hosts_table(cluster),
         ]
     if runs:
@@ -108,7 +108,7 @@ def list_row(cluster: Cluster) -> tuple[object, ...]:
         cluster.state,
         sum(node.state != "missing" for node in cluster.nodes),
         format_usd(cluster.hourly_usd),
-        format_usd(cluster.spent_usd),
+        ("<= " if cluster.spent_is_bound else "") + format_usd(cluster.spent_usd),
         format_duration(left) if left is not None and cluster.running else None,
     )
 

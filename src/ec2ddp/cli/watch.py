@@ -80,7 +80,7 @@ def render(
     cluster: Cluster, run: RunInfo | None, now: Mapping[str, Sample], before: Mapping[str, Sample]
 ) -> str:
     lines = [f"Cluster {cluster.name!r} is {cluster.state}"]
-    lines += [views.limits_line(cluster)] if cluster.provider == "ec2" else []
+    lines += [views.limits_text(cluster)] if cluster.provider == "ec2" else []
     lines += [f"Run {run.id}: {run.state}, {format_duration(run.duration_s)}"] if run else []
     if losses := next((sample["losses"] for sample in now.values() if sample["losses"]), None):
         lines.append(f"Loss {losses[0]:.4g} {curve(losses)} {losses[-1]:.4g}")

@@ -136,19 +136,13 @@ def delete_run(caller: Caller, run: str) -> None:
 def outputs(caller: Caller, run: str) -> list[dict[str, Any]]:
     """Folders to fetch from: the files in each, where they belong, and which have been fetched."""
     paths = caller.root.run(run)
-    fetched = files.read_json(paths.fetched, {})
-    parts = [(paths.work, workspace.outputs(paths), "")]
-    checkpoint = files.read_json(paths.plan, {}).get("checkpoint")
-    if checkpoint and checkpoint.startswith(("/", "~")):
-        parts.append((paths.kept, files.list_files(paths.kept), "checkpoint"))
-    elif checkpoint and not os.path.exists(paths.checkpoint(checkpoint)):
-        parts.append(
-            (paths.kept, files.list_files(paths.kept), os.path.dirname(os.path.normpath(checkpoint)))
-        )
-    return [
-        {"folder": folder, "listing": listing, "to": to, "unfetched": files.changed(listing, fetched)}
-        for folder, listing, to in parts
-    ]
+    fetched, parts = files.read_json(paths.fetched, {}), []
+    for folder, listing, to in workspace.outputs(paths):
+        unfetched = {
+            name: entry for name, entry in listing.items() if fetched.get(os.path.join(to, name)) != entry
+        }
+        parts.append({"folder": folder, "listing": listing, "to": to, "unfetched": unfetched})
+    return parts
 
 
 def mark_fetched(caller: Caller, run: str, listing: files.Listing) -> None:
@@ -235,7 +229,10 @@ OPERATIONS: serving.Operations = {
             execute,
         )
     },
-    **{name: _from_module("settling", name) for name in ("install_access", "set_limits", "warm_up")},
+    **{
+        name: _from_module("settling", name)
+        for name in ("install_access", "set_limits", "last_power_off", "warm_up")
+    },
     **{name: _from_module("inspection", name) for name in ("identify", "examine", "reach", "sample")},
 }
 
@@ -244,5 +241,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: _hang_up())
     streams = serving.StandardStreams()
     streams.sendall(b"\n" + GREETING)
-    serving.serve(Wire(streams), Root(os.path.abspath(os.path.expanduser(sys.argv[1]))), OPERATIONS, _hang_up)
+    root = Root(os.path.abspath(os.path.expanduser(sys.argv[1])))
+    files.carry_ballast(root.ballast)
+    with contextlib.suppress(OSError):
+        files.write_json(root.visited, time.time())
+    serving.serve(Wire(streams), root, OPERATIONS, _hang_up)
     _hang_up()

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any, Dict
 
-from . import checkpoints, locks, verdict
+from . import checkpoints, files, locks, verdict
 from .paths import RunPaths
 from .plan import Plan
 from .wire import Wire
@@ -56,6 +56,8 @@ class Coordinator:
         self._wires: dict[str, Wire] = {}
         self._quiet_s: dict[str, float] = {}
         self._first_to_fail: str | None = None
+        # Answers repeat their order's number, so that a late one is not taken for the next step's.
+        self._order = 0
 
     def attend(self, node: str, wire: Wire) -> None:
         """Listen to one node until its connection ends."""
@@ -90,6 +92,10 @@ class Coordinator:
             self._step("check")
             while any(locks.is_held(self._paths.root.run(other).lock) for other in self._plan.after):
                 self._next_event(0.2)
+            if why := files.read_json(
+                self._paths.stop
+            ):  # Its turn has come because the whole queue is ending.
+                raise _Ended(stop_outcome(self._plan.node, why))
             self._step("prepare")
         except _Ended as ended:
             return self._halt(ended)[0]
@@ -122,6 +128,7 @@ class Coordinator:
         deadline = time.monotonic() + ended.grace_s + HALT_WAIT_S
         waiting, outcome = set(self._wires), ended.outcome
         reports: list[dict[str, Any]] = []
+        torn_at: list[int] = []
         while waiting and time.monotonic() < deadline:
             try:
                 node, message = self._next_event(0.2)
@@ -133,10 +140,20 @@ class Coordinator:
                 continue
             if message.get("event") == "halt":
                 waiting.discard(node)
-                reports += [{**report, "node": node} for report in message["result"]]
+                reports += [{**report, "node": node} for report in message["result"]["reports"]]
+                if (age_ns := message["result"]["torn_age_ns"]) is not None:
+                    torn_at.append(time.monotonic_ns() - age_ns)
         reports.sort(key=lambda report: report["node"] != self._first_to_fail)
         self._first_to_fail = None
-        outcome = outcome or verdict.first_real_error(reports)
+        if not outcome:
+            outcome = (
+                verdict.first_real_error(reports)
+                if reports
+                else failed(None, "no node could say why it failed")
+            )
+        if torn_at and outcome["state"] != "succeeded":
+            # Every node goes back, or one's shard would be a step ahead of another's.
+            self._broadcast("roll_back", torn_age_ns=time.monotonic_ns() - min(torn_at))
         return outcome, _is_failure(outcome) and not waiting
 
     def _step(self, step: str, **arguments: Any) -> dict[str, Any]:
@@ -173,6 +190,8 @@ class Coordinator:
             raise _Ended(interrupted(f"{node} was lost", node))
         if message["event"] == "stop":
             raise _Ended(stop_outcome(node, message["why"]), STOP_GRACE_S[message["why"]])
+        if message.get("order", self._order) != self._order:
+            return "", {}
         if "error" in message:
             raise _Ended(failed(node, message["error"]))
         if message["event"] == "launch" and not message["result"]:
@@ -181,8 +200,9 @@ class Coordinator:
         return node, message
 
     def _broadcast(self, step: str, **arguments: Any) -> None:
+        self._order += 1
         for node in list(self._wires):
-            self._send(node, {"step": step, **arguments})
+            self._send(node, {"step": step, "order": self._order, **arguments})
 
     def _send(self, node: str, message: dict[str, Any]) -> None:
         # A failed send also ends `attend`, which reports the loss.

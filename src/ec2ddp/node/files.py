@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -19,6 +20,9 @@ OnBytes = Callable[[int], object]
 
 PARTIAL = ".ec2ddp-part"
 DISK_RESERVE_BYTES = 200_000_000
+BALLAST_BYTES = 4_000_000
+
+_ballast: list[str] = []
 
 
 def signature(status: os.stat_result) -> list[int]:
@@ -73,11 +77,30 @@ def write_json(path: str, document: Any) -> None:
 
 
 def write_text(path: str, text: str, mode: int = 0o600) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    """Atomically. On a full disk the ballast is given up for it."""
     draft = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w", encoding="utf-8") as file:
-        file.write(text)
-    os.replace(draft, path)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(draft, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not _ballast:
+            raise
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_ballast.pop())
+        write_text(path, text, mode)
+
+
+def carry_ballast(path: str) -> None:
+    """Set some room aside, so that a job which fills the disk can still be stopped, explained and fetched."""
+    _ballast.append(path)
+    with contextlib.suppress(OSError):
+        if not os.path.exists(path) and shutil.disk_usage(os.path.dirname(path)).free > DISK_RESERVE_BYTES:
+            with open(path, "wb") as file:
+                file.write(bytes(BALLAST_BYTES))
 
 
 def require_space(folder: str, size: int) -> None:
@@ -321,7 +344,8 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
     """Also removes the folders that this leaves empty."""
     for name in names:
         with contextlib.suppress(OSError):
-            os.unlink(inside(folder, name))
+            if os.path.lexists(inside(folder, name)):
+                os.unlink(inside(folder, name))
             while "/" in name:
                 name = os.path.dirname(name)
                 os.rmdir(os.path.join(folder, name))
@@ -334,3 +358,8 @@ def copy_files(source: str, names: Iterable[str], destination: str) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copy2(os.path.join(source, name), _partial(target), follow_symlinks=False)
         os.replace(_partial(target), target)
+
+
+def move_file(source: str, destination: str) -> None:
+    os.makedirs(os.path.dirname(destination), exist_ok=True)
+    shutil.move(source, destination)

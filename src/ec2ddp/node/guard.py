@@ -18,13 +18,17 @@ import time
 from typing import Any
 
 STATUS_FILE = "/run/ec2ddp/guard.json"
+# When the guard last ran, and whether it ended by powering off. At boot it is copied to LAST_BOOT_END.
 LAST_SEEN = "/var/lib/ec2ddp/last-seen"
+LAST_BOOT_END = "/run/ec2ddp/last-boot-end.json"
+# Deleted at power-off, so that a host whose disk has filled up can still boot.
+BALLAST = "/var/lib/ec2ddp/ballast"
 PORT = 29399
 POLL_S = 0.25
 # For the run to save its work and be mirrored.
 GRACE_S = 50
 # A host that is started again after its deadline gets this long for `up` to bring a new one.
-RESTART_WINDOW_S = 600
+RESTART_WINDOW_S = 900
 # Down for longer than this, a host was stopped, not rebooted.
 REBOOT_S = 120
 
@@ -99,7 +103,7 @@ class Guard:
         self.root = settings["root"]
         self.limits = settings["limits"]
         self.used = self.peer_running = time.monotonic()
-        self.told = 0.0
+        self.looked, self.mark = 0.0, None
         self.radio = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self.radio.setblocking(False)
         with contextlib.suppress(OSError):
@@ -115,11 +119,15 @@ class Guard:
 
     def share_activity(self, every_s: float) -> None:
         """A cluster is idle as a whole: a bastion has no run of its own, yet the nodes need it."""
-        now, running = time.monotonic(), bool(active_runs(self.root))
-        if running or has_login():
-            self.used = now
-            if now - self.told >= every_s:
+        now = time.monotonic()
+        if now - self.looked >= every_s:
+            running = bool(active_runs(self.root))
+            # A command may have come and gone since the last look, but its agent has left a mark.
+            mark = read(f"{self.root}/visited.json")
+            if running or mark != self.mark or has_login():
+                self.used = now
                 self.tell_peers(b"run" if running else b"login")
+            self.looked, self.mark = now, mark
         with contextlib.suppress(OSError):
             while True:
                 if self.radio.recv(16) == b"run":
@@ -127,7 +135,6 @@ class Guard:
                 self.used = now
 
     def tell_peers(self, word: bytes) -> None:
-        self.told = time.monotonic()
         for peer in self.limits.get("peers", []):
             with contextlib.suppress(OSError):
                 self.radio.sendto(word, (peer, PORT))
@@ -140,8 +147,10 @@ class Guard:
             time.sleep(min(60, (self.limits["idle_s"] or 600) / 4))
 
     def wait_for_limit(self) -> str:
-        last_seen = read(LAST_SEEN)
-        was_stopped = last_seen is not None and time.time() - last_seen > REBOOT_S
+        last_seen, powered_off = read(LAST_SEEN) or (None, False)
+        if not os.path.exists(LAST_BOOT_END):
+            write(LAST_BOOT_END, last_seen)
+        was_stopped = powered_off or (last_seen and time.time() - last_seen > REBOOT_S)
         not_before = time.time() + RESTART_WINDOW_S if was_stopped else 0
         at_boot, noted = None, 0.0
         while True:
@@ -156,7 +165,7 @@ class Guard:
                 return "idle"
             if time.time() - noted > 10:
                 noted = time.time()
-                write(LAST_SEEN, noted)
+                write(LAST_SEEN, (noted, False))
             time.sleep(POLL_S)
 
     def let_runs_end(self) -> None:
@@ -173,6 +182,8 @@ class Guard:
 def main() -> None:
     settings = json.loads(sys.argv[1])
     guard = Guard(settings)
+    with contextlib.suppress(OSError), open(BALLAST, "wb") as ballast:
+        os.posix_fallocate(ballast.fileno(), 0, 32_000_000)
     threading.Thread(target=guard.watch_gpu, daemon=True).start()
     if settings["spot"]:
         arguments = (settings["metadata_url"], guard.root)
@@ -181,7 +192,9 @@ def main() -> None:
     with contextlib.suppress(OSError):
         print(time.strftime("%F %T"), "powering off:", why, flush=True)
     guard.let_runs_end()
-    write(LAST_SEEN, 0)
+    with contextlib.suppress(OSError):
+        os.unlink(BALLAST)
+    write(LAST_SEEN, (time.time(), True))
     for argv in (["poweroff"], ["poweroff", "-f"]):
         subprocess.call(argv)
         time.sleep(120)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import shlex
 import subprocess
@@ -70,13 +69,7 @@ class Mirror:
                 self._upload(wire, paths.kept, kept, self._remote.staging, keep_age=True)
                 if kept:
                     wire.call("commit_checkpoint", mirror_of=self._plan.node, run=paths.id, names=list(kept))
-        outputs = workspace.outputs(paths)
-        if self._plan.checkpoint:
-            # The live checkpoint may be half written. The kept copy stands for it.
-            live = os.path.relpath(paths.checkpoint(self._plan.checkpoint), paths.work)
-            outputs = {
-                name: entry for name, entry in outputs.items() if not f"{name}/".startswith(f"{live}/")
-            }
+        outputs = workspace.without_checkpoint(paths, workspace.written(paths), self._plan.checkpoint)
         code = files.read_json(paths.deployed, {}) if self._plan.node_rank == 0 else {}
         gone = set(self._sent.get(paths.work, {})) - set(outputs) - set(code)
         wire.call("remove", folder=self._remote.work, names=list(gone))

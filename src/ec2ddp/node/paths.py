@@ -50,6 +50,16 @@ class Root:
         return f"{self.path}/data.json"
 
     @property
+    def ballast(self) -> str:
+        """Deleted when the disk is full, so that a run's state can still be written."""
+        return f"{self.path}/ballast"
+
+    @property
+    def visited(self) -> str:
+        """Changes with every command, which tells the guard that the cluster is in use."""
+        return f"{self.path}/visited.json"
+
+    @property
     def limits(self) -> str:
         return f"{self.path}/limits.json"
 
@@ -68,8 +78,9 @@ class RunPaths:
         self.deployed = f"{self.folder}/deployed.json"
         self.inputs = f"{self.folder}/inputs.json"
         self.fetched = f"{self.folder}/fetched.json"
-        # The last checkpoint that was seen complete, and the next one while it is being copied.
+        # The last checkpoint seen complete, the one before, the next while it is copied, and torn saves.
         self.kept = f"{self.folder}/kept"
+        self.previous = f"{self.folder}/previous"
         self.staging = f"{self.folder}/staging"
         self.incomplete = f"{self.folder}/incomplete"
         self.hooks = f"{self.folder}/hooks"

@@ -6,11 +6,20 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
+from typing import NamedTuple
 
 MARKER = "EC2DDP_RUN_FOLDER"
 KILL_WAIT_S = 5
+REAP_EVERY_S = 30
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+class _Entry(NamedTuple):
+    parent: int
+    group: int
+    dead: bool
 
 
 def adopt_orphans() -> None:
@@ -19,23 +28,36 @@ def adopt_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        threading.Thread(target=_reap_orphans, daemon=True).start()
 
 
-def _parents() -> dict[int, int]:
-    """The parent of each process that is not yet dead."""
+def _reap_orphans() -> None:
+    """A child that is still unclaimed at a second look is one that nobody here is waiting for."""
+    unclaimed: set[int] = set()
+    while True:
+        time.sleep(REAP_EVERY_S)
+        dead = {pid for pid, entry in _table().items() if entry.dead and entry.parent == os.getpid()}
+        for pid in dead & unclaimed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        unclaimed = dead
+
+
+def _table() -> dict[int, _Entry]:
     if not os.path.exists("/proc/self/stat"):
         import subprocess
 
-        with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat="], stdout=subprocess.PIPE, text=True) as ps:
+        with subprocess.Popen(
+            ["ps", "-axo", "pid=,stat=,ppid=,pgid="], stdout=subprocess.PIPE, text=True
+        ) as ps:
             rows = [line.split() for line in ps.communicate(timeout=10)[0].splitlines()]
-        return {int(row[0]): int(row[1]) for row in rows if row[2][0] != "Z" and int(row[0]) != ps.pid}
-    parents = {}
+        return {int(r[0]): _Entry(int(r[2]), int(r[3]), r[1][0] == "Z" or int(r[0]) == ps.pid) for r in rows}
+    table = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                parents[int(name)] = int(parent)
-    return parents
+            state, parent, group = file.read().rpartition(b")")[2].split()[:3]
+            table[int(name)] = _Entry(int(parent), int(group), state == b"Z")
+    return table
 
 
 def _is_marked(pid: int, run_folder: str) -> bool:
@@ -48,7 +70,7 @@ def _is_marked(pid: int, run_folder: str) -> bool:
 
 def of_run(run_folder: str, ancestor: int | None = None) -> set[int]:
     """Processes that carry the run's marker or descend from `ancestor`, and all below them."""
-    parents = _parents()
+    parents = {pid: entry.parent for pid, entry in _table().items() if not entry.dead}
     found = {pid for pid, parent in parents.items() if parent == ancestor or _is_marked(pid, run_folder)}
     while True:
         children = {pid for pid, parent in parents.items() if parent in found} - found
@@ -70,14 +92,18 @@ def kill_run(run_folder: str, ancestor: int | None = None) -> set[int]:
         time.sleep(0.02)
 
 
-def terminate_groups(pids: list[int]) -> None:
+def terminate_groups(pids: list[int], grace_s: float) -> None:
+    """SIGTERM to each one's process group. Returns when those are empty, or the grace is over."""
     groups = set()
     for pid in pids:
         with contextlib.suppress(OSError):
-            groups.add(os.getpgid(pid))
-    for group in groups - {os.getpgrp()}:
-        with contextlib.suppress(OSError):
-            os.killpg(group, signal.SIGTERM)
+            if (group := os.getpgid(pid)) != os.getpgrp() and group not in groups:
+                groups.add(group)
+                os.killpg(group, signal.SIGTERM)
+    deadline = time.monotonic() + grace_s
+    while groups and time.monotonic() < deadline:
+        groups &= {entry.group for entry in _table().values() if not entry.dead}
+        time.sleep(0.05 if groups else 0)
 
 
 def shell_status(returncode: int) -> int:

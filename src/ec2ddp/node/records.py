@@ -21,8 +21,8 @@ def read_state(paths: RunPaths) -> dict[str, Any]:
 
 def begin(paths: RunPaths, queued: bool) -> None:
     """A resumed run forgets how it ended, but not when it began."""
-    started = read_state(paths).get("started")
-    files.write_json(paths.state, {"format": FORMAT, "state": ACTIVE[not queued], "started": started})
+    times = {key: read_state(paths).get(key) for key in ("started", "linked")}
+    files.write_json(paths.state, {"format": FORMAT, "state": "queued" if queued else "running", **times})
 
 
 def update_state(paths: RunPaths, **changes: Any) -> None:

@@ -36,7 +36,9 @@ class Runner:
         self._base_env = {**env, **plan.env, **secrets, "EC2DDP_RUN_ID": paths.id}
         self._logbook = Logbook(paths.log, plan.node, secrets.values())
         self._workload = Workload(paths, plan, self._logbook)
-        self._keeper = checkpoints.Keeper(paths, plan.checkpoint) if plan.checkpoint else None
+        self._keeper = None
+        if plan.checkpoint:
+            self._keeper = checkpoints.Keeper(paths, plan.checkpoint, self._logbook, len(plan.peers) == 1)
         self._coordinator = coordinator.Coordinator(paths, plan) if plan.node_rank == 0 else None
         self._orders: queue.Queue[dict[str, Any]] = queue.Queue()
         self._launched = False
@@ -68,7 +70,7 @@ class Runner:
             outcome = coordinator.failed(None, str(error))
         self._workload.halt(coordinator.FAILURE_GRACE_S)
         if self._keeper:
-            self._keeper.finish(keep_copy=bool(self._mirror))
+            self._keeper.finish(outcome["state"] == "succeeded", keep_copy=bool(self._mirror))
         records.update_state(self._paths, **outcome, ended=time.time())
         if self._mirror:
             self._mirror.copy()
@@ -87,8 +89,8 @@ class Runner:
             if step == "note":
                 if self._coordinator:
                     self._logbook.note(order["text"])
-            elif step == "halt":
-                self._answer(head, step, self._halt, order)
+            elif step in ("halt", "roll_back"):
+                self._answer(head, step, getattr(self, f"_{step}"), order)
             else:
                 # In a thread, so that a `halt` can cut it short.
                 work = getattr(self, f"_{step}")
@@ -113,6 +115,7 @@ class Runner:
                 time.sleep(BEAT_S)
 
     def _answer(self, head: Wire, step: str, work: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        order = arguments.pop("order")
         try:
             answer = {"result": work(**arguments)}
         except Exception as error:
@@ -120,7 +123,7 @@ class Runner:
                 "error": self._logbook.redact(os.fsencode(serving.explain(error))).decode(errors="replace")
             }
         with contextlib.suppress(OSError):
-            head.send({"event": step, **answer})
+            head.send({"event": step, "order": order, **answer})
 
     def _connect(self, node_rank: int, purpose: str) -> Wire:
         peer = self._plan.peers[node_rank]
@@ -143,11 +146,13 @@ class Runner:
 
             env = setup.prepare(self._paths, self._plan, env, self._workload, self._logbook)
         workspace.link_inputs(self._paths, self._paths.root.data)
+        if not records.read_state(self._paths).get("linked"):
+            records.update_state(self._paths, linked=time.time())
         self._workload.env = env
 
     def _survey(self) -> checkpoints.Survey:
         self._workload.reset()
-        return self._keeper.survey(self._logbook, len(self._plan.peers) > 1) if self._keeper else {}
+        return self._keeper.survey() if self._keeper else {}
 
     def _sync(self, pulls: dict[str, dict[str, files.Listing]]) -> None:
         assert self._keeper
@@ -159,14 +164,22 @@ class Runner:
 
     def _launch(self) -> bool:
         if self._keeper:
-            self._keeper.watch()
+            self._keeper.watch(True)
         self._logbook.last_output = time.monotonic()
         self._launched = True
         return self._workload.launch()
 
-    def _halt(self, grace_s: float) -> list[dict[str, Any]]:
+    def _halt(self, grace_s: float) -> dict[str, Any]:
         self._launched = False
-        return self._workload.halt(grace_s)
+        reports, torn_age_ns = self._workload.halt(grace_s), None
+        if self._keeper:
+            self._keeper.watch(False)
+            torn_age_ns = self._keeper.torn_age_ns()
+        return {"reports": reports, "torn_age_ns": torn_age_ns}
+
+    def _roll_back(self, torn_age_ns: int) -> None:
+        assert self._keeper
+        self._keeper.roll_back(torn_age_ns)
 
 
 def _expect_acknowledgements(connection: Any) -> None:
@@ -198,7 +211,10 @@ def main() -> None:
         lock = locks.acquire(paths.lock, 1)
         if not lock:
             raise NodeError(f"run {paths.id} is still going.")
-        if is_new and request["project"]:
+        files.carry_ballast(paths.root.ballast)
+        if not is_new:
+            processes.kill_run(paths.folder)  # What a runner that was killed outright has left behind.
+        elif request["project"]:
             workspace.create(paths, request["project"], request["inherit"], request["checkpoint"])
         port = listen(request["address"], request["token"], greet)
         master = reserve_port()

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from . import environment, files
-from .guard import STATUS_FILE
+from .guard import LAST_BOOT_END, STATUS_FILE
 from .serving import Caller
 from .wire import NodeError
 
@@ -45,6 +45,11 @@ def set_limits(caller: Caller, limits: dict[str, Any]) -> None:
                 "python3; see /var/log/ec2ddp-guard.log."
             )
         time.sleep(0.05)
+
+
+def last_power_off(caller: Caller) -> Any:
+    """When this host's previous boot ended. AWS does not record a power-off from within."""
+    return files.read_json(LAST_BOOT_END)
 
 
 def warm_up(caller: Caller) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import re
 import shlex
 import shutil
 import time
@@ -22,7 +23,7 @@ FIRST_BOOT_WAIT_S = 300
 _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 # An empty environment on top of the base one: it sees the image's torch, and never changes it.
-_OVERLAY = """
+OVERLAY = """
 import glob, site, sys, venv
 venv.create(sys.argv[1], symlinks=True)
 bases = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
@@ -44,6 +45,7 @@ def prepare(
         raise NodeError("another run's setup has not ended in 6 hours. Stop that run.")
     with lock:
         downloads.pull_all(paths.root, plan.data, env, workload, logbook)
+        workspace.link_inputs(paths, paths.root.data)  # Setup may unpack it.
         if not plan.setup:
             return env
         prefix = paths.root.environment(plan.setup.key)
@@ -51,12 +53,35 @@ def prepare(
         activated["CONDA_PREFIX" if _is_conda(plan.setup) else "VIRTUAL_ENV"] = prefix
         if not os.path.exists(f"{prefix}.done"):
             _install(paths, plan, env, activated, workload, logbook)
+    _apply_edits(paths, prefix, logbook)
     workspace.link_inputs(paths, f"{prefix}.made")
-    if glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*editable*"):
-        # `pip install -e .` recorded the folder that setup ran in. This run's own code takes its place.
-        sources = filter(os.path.isdir, [paths.work, f"{paths.work}/src"])
+    if sources := _editable_sources(prefix, paths.work):
         activated["PYTHONPATH"] = ":".join(filter(None, [*sources, env.get("PYTHONPATH")]))
     return activated
+
+
+def _apply_edits(paths: RunPaths, prefix: str, logbook: Logbook) -> None:
+    """Project files that setup changed, unless the project has changed them since."""
+    deployed = files.read_json(paths.deployed, {})
+    for name, original in files.read_json(f"{prefix}.done", {}).items():
+        if deployed.get(name) == original:
+            files.copy_files(f"{prefix}.made", [name], paths.work)
+            workspace.mark_inputs(paths, {name: files.signature(os.lstat(os.path.join(paths.work, name)))})
+        elif name in deployed:
+            logbook.note(f"{name} has changed since setup edited it, so that edit is left out")
+
+
+def _editable_sources(prefix: str, work: str) -> list[str]:
+    """`pip install -e` records the folder that setup ran in. This run's own code takes its place."""
+    sources: list[str] = []
+    made = re.escape(f"{prefix}.made")
+    for pattern in ("*.pth", "__editable__*.py"):
+        for path in glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/{pattern}"):
+            with open(path, errors="replace") as file:
+                named = [work + rest for rest in re.findall(rf"{made}([^'\"\n]*)", file.read())]
+            # A finder names each package, and a .pth file the folder that holds them.
+            sources += map(os.path.dirname, named) if path.endswith(".py") else named
+    return list(dict.fromkeys(sources))
 
 
 def _is_conda(setup: Setup) -> bool:
@@ -84,7 +109,7 @@ def _install(
         argv = [_conda(base), "env", "create", "--prefix", prefix, "--file", str(setup.requirements)]
         workload.run(argv, folder, {**base, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"}, "conda")
     else:
-        workload.run([setup.base_python, "-c", _OVERLAY, prefix], folder, base, "creating the environment")
+        workload.run([setup.base_python, "-c", OVERLAY, prefix], folder, base, "creating the environment")
         pip = _PIP.format(python=shlex.quote(plan.python))
         for name in ("pip", "pip3"):
             files.write_text(f"{prefix}/bin/{name}", pip, 0o755)
@@ -97,8 +122,9 @@ def _install(
     for command in setup.commands:
         logbook.note(f"setup: {command}")
         workload.run(["bash", "-eo", "pipefail", "-c", command], folder, activated, f"setup `{command}`")
-    files.remove_files(folder, before)
-    files.write_text(f"{prefix}.done", "")
+    edited = set(files.changed(files.list_files(folder), before)) & set(before)
+    files.remove_files(folder, set(before) - edited)
+    files.write_json(f"{prefix}.done", {name: before[name] for name in edited})
 
 
 def _conda(env: dict[str, str]) -> str:

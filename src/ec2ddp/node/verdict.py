@@ -11,7 +11,7 @@ TAIL_LINES = 25
 # What a healthy rank prints when a peer has gone.
 _CONSEQUENCE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exit|ncclRemoteError|ncclSystemError"
-    r"|Socket Timeout|[Tt]imed out (waiting|after)|collective operation timeout|DistNetworkError"
+    r"|Socket Timeout|Timed out waiting|waiting for clients|collective operation timeout|DistNetworkError"
     r"|DistStoreError|Connection was likely closed|SignalException|is killed by signal: Terminated"
     r"|ChildFailedError|KeyboardInterrupt"
 )
@@ -21,12 +21,15 @@ def first_real_error(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """`reports` are in the order in which the head heard of them. No two nodes' clocks are compared."""
 
     def suspicion(report: dict[str, Any]) -> tuple[bool, ...]:
-        last_error = report["tail"].rpartition("Traceback (most recent call last)")[2]
-        # A rank that has printed its traceback may still be exiting when it is signalled.
-        crashed = "Traceback (most recent call last)" in report["tail"] and last_error.count("\n") < 200
-        failed = bool(report["status"]) and (report["on_its_own"] or crashed)
+        _, traceback, last_error = report["tail"].rpartition("Traceback (most recent call last)")
         follows = bool(_CONSEQUENCE.search(last_error[-3000:]))
-        return (failed, not follows, report["on_its_own"], report["rank"] is not None)
+        failed = bool(report["status"]) and report["on_its_own"]
+        # torchrun sends SIGTERM to a failed rank's siblings before the runner does.
+        original = failed and not follows and report["status"] != 128 + signal.SIGTERM
+        # A rank that has just printed its traceback may still be exiting when it is signalled.
+        unindented = [line for line in last_error.splitlines() if not re.match(r"(\[rank\d+\]: )?  ", line)]
+        crashing = bool(traceback and report["status"]) and not follows and len(unindented) <= 8
+        return (original, crashing and not original, failed, not follows, report["rank"] is not None)
 
     cause = max(reports, key=suspicion)
     status = cause["status"] if cause["on_its_own"] else 1

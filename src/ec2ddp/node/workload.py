@@ -86,9 +86,7 @@ class Workload:
             on_their_own = len(self._exits)
             # The ranks get the signal themselves, because a launcher may not wait for them to save.
             pids = list(self._hooked_pids.values()) or [process.pid for process in self._started]
-            processes.terminate_groups(pids)
-            waiting_for = self._hooked_pids or self._started
-            self._changed.wait_for(lambda: not waiting_for, grace_s)
+        processes.terminate_groups(pids, grace_s)
         if stuck := processes.kill_run(self._paths.folder, os.getpid()):
             self._logbook.note(f"processes {sorted(stuck)} would not die")
         self._drain()

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 
-from . import files
+from . import files, locks
 from .paths import RunPaths
 from .wire import NodeError
 
@@ -61,7 +61,61 @@ def mark_inputs(paths: RunPaths, listing: files.Listing) -> None:
         files.write_json(paths.inputs, {**files.read_json(paths.inputs, {}), **listing})
 
 
-def outputs(paths: RunPaths) -> files.Listing:
-    """What the job has written or changed."""
-    given = {**files.read_json(paths.deployed, {}), **files.read_json(paths.inputs, {})}
-    return files.changed(files.list_files(paths.work), given)
+def named_from_work(paths: RunPaths, folder: str, listing: files.Listing) -> files.Listing:
+    prefix = os.path.relpath(folder, paths.work)
+    return {os.path.normpath(f"{prefix}/{name}"): entry for name, entry in listing.items()}
+
+
+def given(paths: RunPaths) -> files.Listing:
+    """What was put in the working folder for the job."""
+    return {**files.read_json(paths.deployed, {}), **files.read_json(paths.inputs, {})}
+
+
+def written(paths: RunPaths) -> files.Listing:
+    """What the job has made or changed in the working folder itself."""
+    return files.changed(files.list_files(paths.work), given(paths))
+
+
+def without_checkpoint(paths: RunPaths, listing: files.Listing, checkpoint: str | None) -> files.Listing:
+    """While a run goes on its checkpoint may be half written, and the kept copy stands for it."""
+    live = os.path.relpath(paths.checkpoint(checkpoint), paths.work) + "/" if checkpoint else "/"
+    return {name: entry for name, entry in listing.items() if not f"{name}/".startswith(live)}
+
+
+def _written_through_links(paths: RunPaths) -> files.Listing:
+    """Linked folders are shared between runs. What changed in them while this one ran is its own."""
+    state, found = files.read_json(paths.state, {}), {}
+    start_ns, end_ns = (int((state.get(key) or 1e11) * 1e9) for key in ("linked", "ended"))
+    for name in files.read_json(paths.inputs, {}):
+        if os.path.islink(path := os.path.join(paths.work, name)):
+            inside = named_from_work(paths, os.path.dirname(path), files.list_path(path))
+            found.update({inner: entry for inner, entry in inside.items() if start_ns < entry[1] <= end_ns})
+    return found
+
+
+def outputs(paths: RunPaths) -> list[tuple[str, files.Listing, str]]:
+    """Everything that the run has produced: a folder, its files, and where in a fetched copy they go."""
+    checkpoint = files.read_json(paths.plan, {}).get("checkpoint")
+    in_work = {**written(paths), **_written_through_links(paths)}
+    torn = (paths.incomplete, files.list_files(paths.incomplete), "incomplete-checkpoint")
+    if not checkpoint:
+        return [(paths.work, in_work, "")]
+    live = paths.checkpoint(checkpoint)
+    outside = not live.startswith(paths.work + "/")
+    to = "checkpoint" if outside else os.path.dirname(os.path.relpath(live, paths.work))
+    # On the door, a mirror holds the kept copy alone.
+    if locks.is_held(paths.lock) or (os.path.isdir(paths.kept) and not os.path.exists(live)):
+        in_work, folder, saved = (
+            without_checkpoint(paths, in_work, checkpoint),
+            paths.kept,
+            files.list_files(paths.kept),
+        )
+    else:
+        folder, saved = os.path.dirname(live), files.list_path(live) if outside else {}
+    copies, prefix = given(paths), os.path.relpath(os.path.dirname(live), paths.work)
+    own = {
+        name: entry
+        for name, entry in saved.items()
+        if copies.get(os.path.normpath(f"{prefix}/{name}")) != entry
+    }
+    return [(paths.work, in_work, ""), (folder, own, to), torn]

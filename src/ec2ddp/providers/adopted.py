@@ -40,6 +40,8 @@ class Adoption:
     before: Cluster | None
     summary: list[str]
     removed: tuple[Host, ...] = ()
+    restarted: tuple[Host, ...] = ()
+    earlier_deadline: None = None
     requests: list[Mapping[str, Any]] = field(default_factory=list)
 
     @property
@@ -49,6 +51,9 @@ class Adoption:
     @property
     def question(self) -> str | None:
         return f"Remove {count(len(self.removed), 'node')}?" if self.removed else None
+
+    def correct_spending(self, stopped_at: Mapping[str, float | None]) -> Cluster:
+        return self.cluster
 
     @contextlib.contextmanager
     def apply(self) -> Iterator[Cluster]:

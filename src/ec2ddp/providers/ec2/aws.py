@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A resource that was just made may be unknown to the next call for a while.
 CONSISTENCY_WAIT_S = 120
+DENIAL_WAIT_S = 7
 NOT_YET_KNOWN = (
     "InvalidInstanceID.NotFound",
     "InvalidGroup.NotFound",
@@ -111,7 +112,7 @@ def owner_of(arn: str, login: str) -> str:
     """The login name tells apart people who share one key or role."""
     kind, *path = arn.rpartition(":")[2].split("/")
     # A role's session name is new each time, unless single sign-on has put the person's name there.
-    is_role = kind == "assumed-role" and not path[0].startswith("AWSReservedSSO_")
+    is_role = kind == "assumed-role" and not path[0].startswith("AWSReservedSSO_") and "@" not in path[-1]
     principal = path[0] if is_role else (path or [kind])[-1]
     return re.sub(r"[^\w+=,.@/-]", "_", f"{principal}/{login}", flags=re.ASCII)[:200]
 
@@ -131,12 +132,15 @@ def tolerating(*codes: str) -> Iterator[None]:
 
 def eventually(call: Callable[[], Result], also: Callable[[Exception], bool] = lambda _: False) -> Result:
     """Repeat a call for as long as AWS denies knowing what it has just made."""
-    deadline, pause_s = time.monotonic() + CONSISTENCY_WAIT_S, 0.25
+    started, pause_s = time.monotonic(), 0.25
     while True:
         try:
             return call()
         except Exception as error:
-            if not (code(error) in NOT_YET_KNOWN or also(error)) or time.monotonic() > deadline:
+            # A policy that goes by tags denies a call on a resource whose tags it cannot see yet.
+            patience_s = DENIAL_WAIT_S if code(error) in DENIED else 0
+            patience_s = CONSISTENCY_WAIT_S if code(error) in NOT_YET_KNOWN or also(error) else patience_s
+            if time.monotonic() - started >= patience_s:
                 raise
         time.sleep(pause_s)
         pause_s = min(5, pause_s * 2)

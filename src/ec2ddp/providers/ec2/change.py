@@ -11,7 +11,7 @@ from ec2ddp import sshfiles, state
 from ec2ddp.cluster import BASTION, Cluster, Host, node_name
 from ec2ddp.console import Console
 from ec2ddp.cost import BASTION_DISK_GB
-from ec2ddp.errors import Ec2ddpError
+from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.providers.ec2 import instances, keys, meter, network, origin, teardown
 from ec2ddp.providers.ec2.aws import Aws, eventually, explained
 from ec2ddp.providers.ec2.instances import Launch, NoRoomError, OverQuotaError
@@ -30,10 +30,24 @@ class Ec2Change:
         self._key_pair_id = next((pair["KeyPairId"] for pair in proposal.inventory.key_pairs), None)
         self._written = self._before
         self._launched: list[Instance] = []
+        self._running: list[Instance] = []
 
     @property
     def removed(self) -> tuple[Host, ...]:
         return tuple(instance.host for instance in self._proposal.to_remove)
+
+    @property
+    def restarted(self) -> tuple[Host, ...]:
+        return tuple(instance.host for instance in self._proposal.to_start)
+
+    @property
+    def earlier_deadline(self) -> int | None:
+        new = self._record.deadline
+        return (
+            new
+            if self._before and self.existed and new and new < (self._before.deadline or new + 1)
+            else None
+        )
 
     @property
     def existed(self) -> bool:
@@ -151,15 +165,13 @@ class Ec2Change:
         groups = self._ensure_groups()
         if refused := teardown.terminate(aws, [instance.id for instance in p.to_remove]):
             raise Ec2ddpError("\n".join(f"{name}: {why}" for name, why in refused.items()))
+        if p.to_start:  # First, so that a bastion's mirror can be fetched even if no node is to be had.
+            self._console.say(f"Starting {count(len(p.to_start), 'host')}")
+            instances.start(aws, [instance.id for instance in p.to_start])
         if p.missing_ranks:
             self._launch_nodes(groups)
         elif p.bastion_image:
             self._launch_bastion(groups)
-        if p.to_start:
-            self._console.say(f"Starting {count(len(p.to_start), 'host')}")
-            ids = [instance.id for instance in p.to_start]
-            instances.wait_for_state(aws, ids, "stopped")
-            aws.ec2.start_instances(InstanceIds=ids)
         kept = [instance for instance in p.inventory.alive if instance not in p.to_remove]
         found = instances.wait_for_state(
             aws, {instance.id for instance in [*kept, *self._launched]}, "running"
@@ -179,7 +191,23 @@ class Ec2Change:
                 self._record, metered_nodes=0, metered_bastions=0, launches=self._record.launches + 1
             )
             self._write(meter.metered(counted, found, time.time()))
+        self._running = found
         return meter.as_cluster(self._label, aws.region, self._record, found, time.time())
+
+    @explained()
+    def correct_spending(self, stopped_at: Mapping[str, float | None]) -> Cluster:
+        assert self._before
+        seen, then = self._proposal.inventory.instances, self._proposal.options[0].record.metered_at
+        assumed, true = (
+            meter.spent(self._before, known, then)
+            for known in (seen, meter.with_stop_times(seen, stopped_at))
+        )
+        if assumed is not None and true is not None and self._record.spent is not None:
+            self._write(replace(self._record, spent=self._record.spent - max(0, assumed - true)))
+            self._write(meter.with_deadline(self._record, self._record.metered_at))
+        cluster = meter.as_cluster(self._label, self._aws.region, self._record, self._running, time.time())
+        clusters.save(cluster)
+        return cluster
 
     def _write(self, record: Record) -> None:
         self._record = record
@@ -238,7 +266,7 @@ class Ec2Change:
             else ", or list more types with --instance-type, or try another --region."
         )
         lines = [f"No capacity for {count(len(p.missing_ranks), 'node')} in one zone:", *tried]
-        raise Ec2ddpError("\n".join([*lines, *map(str, over_quota.values()), remedy]))
+        raise TryLaterError("\n".join([*lines, *map(str, over_quota.values()), remedy]))
 
     def _launch_bastion(self, groups: list[str]) -> None:
         assert self._proposal.bastion_image
@@ -256,7 +284,7 @@ class Ec2Change:
     def _undo(self, cause: BaseException) -> None:
         try:
             with explained():
-                if self._proposal.inventory.alive:
+                if self.existed or (self._before and self._before.launches):
                     self._undo_additions()
                 else:
                     self._undo_everything()
@@ -288,6 +316,11 @@ class Ec2Change:
         added = {i.id for i in [*self._launched, *found] if i.alive} - {i.id for i in p.inventory.alive}
         teardown.terminate(self._aws, added)
         restarted = {instance.id for instance in p.to_start}
+        if self._record.spot and restarted:
+            self._console.say(
+                "The bastion stays up for 15 minutes or more, so `ec2ddp fetch` can read its mirror"
+            )
+            restarted.clear()
         instances.stop(
             self._aws, [i.id for i in found if i.id in restarted and i.host.state in ("pending", "running")]
         )

@@ -16,7 +16,8 @@ from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 from ec2ddp import bundled, node
 from ec2ddp.cluster import BASTION
 from ec2ddp.cost import BASTION_DISK_GB
-from ec2ddp.errors import Ec2ddpError
+from ec2ddp.errors import Ec2ddpError, TryLaterError
+from ec2ddp.node.paths import Root
 from ec2ddp.providers.ec2 import quotas
 from ec2ddp.providers.ec2.aws import Aws, code, eventually, once_visible
 from ec2ddp.providers.ec2.catalog import Image
@@ -68,15 +69,24 @@ class Launch:
 
 
 def user_data(record: Record) -> str:
+    root = "/root/ec2ddp" if record.ssh_user == "root" else f"/home/{record.ssh_user}/ec2ddp"
     settings = {
-        "root": f"{'/root' if record.ssh_user == 'root' else '/home/' + record.ssh_user}/ec2ddp",
+        "root": root,
         "limits": {"deadline": record.deadline, "idle_s": record.idle_s},
         "spot": record.spot,
         "metadata_url": os.environ.get("EC2DDP_METADATA_URL", METADATA_URL),
     }
     guard = (Path(node.__file__).parent / "guard.py").read_text()
     # bootcmd runs at every boot, and before sshd: the deadline holds even if nobody ever logs in.
-    command = ["sh", "-c", bundled.infra("boot.sh").read_text(), "ec2ddp-boot", guard, json.dumps(settings)]
+    command = [
+        "sh",
+        "-c",
+        bundled.infra("boot.sh").read_text(),
+        "ec2ddp-boot",
+        guard,
+        json.dumps(settings),
+        Root(root).limits,
+    ]
     return "#cloud-config\n" + yaml.safe_dump({"bootcmd": [command]}, default_style="|")
 
 
@@ -211,9 +221,10 @@ def refreshed(aws: Aws, ids: Collection[str]) -> list[Instance]:
 def require_alive(instances: Sequence[Instance]) -> None:
     for instance in instances:
         if not instance.alive:
-            raise Ec2ddpError(
+            raise TryLaterError(
                 f"{instance.host.name} ({instance.id}) ended while it was starting: "
-                f"{instance.reason or 'AWS gives no reason'}. Check the disk limits and the default KMS key."
+                f"{instance.reason or 'AWS gives no reason'}. Try again. If it repeats, check the account's "
+                "EBS limits and its default KMS key."
             )
 
 
@@ -236,3 +247,15 @@ def stop(aws: Aws, ids: Sequence[str]) -> None:
         eventually(
             lambda: aws.ec2.stop_instances(InstanceIds=ids), lambda e: code(e) == "IncorrectInstanceState"
         )
+
+
+def start(aws: Aws, ids: Sequence[str]) -> None:
+    wait_for_state(aws, ids, "stopped")
+    try:
+        aws.ec2.start_instances(InstanceIds=ids)
+    except ClientError as error:
+        if code(error) not in _ELSEWHERE_MAY_DO:
+            raise
+        raise TryLaterError(
+            "No capacity to start the stopped nodes. Their disks are safe. Try later."
+        ) from error

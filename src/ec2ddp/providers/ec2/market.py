@@ -32,12 +32,12 @@ class Option:
 class Market:
     """The look-ups for one proposal. They start together, and each is awaited where it is needed."""
 
-    def __init__(self, aws: Aws, spec: ClusterSpec, existing: Record | None) -> None:
+    def __init__(self, aws: Aws, spec: ClusterSpec, existing: Record | None, launches_nodes: bool) -> None:
         self._aws, self._spec, self._existing = aws, spec, existing
         self._preset = presets.preset(existing.preset if existing else spec.preset)
-        self.reservation = spec.capacity_reservation and catalog.get_reservation(
-            aws, spec.capacity_reservation
-        )
+        self.reservation: Any = None
+        if spec.capacity_reservation and launches_nodes:
+            self.reservation = catalog.get_reservation(aws, spec.capacity_reservation)
         named = spec.instance_type or ([self.reservation["InstanceType"]] if self.reservation else [])
         self._named = bool(named)
         self._names = list(dict.fromkeys(named or self._preset.instance_types))
@@ -48,7 +48,9 @@ class Market:
         self._zones = start(catalog.zones_offering, aws, every)
         self._types = start(lambda: catalog.describe_types(aws, self._zones.result()))
         self._used = start(quotas.vcpus_in_use, aws)
-        self._given_image = start(catalog.get_image, aws, spec.ami) if spec.ami else None
+        # Starting stopped nodes must work even if their image has been withdrawn since.
+        self._needs_image = launches_nodes
+        self._given_image = start(catalog.get_image, aws, spec.ami) if spec.ami and launches_nodes else None
         families = set() if spec.ami else set(map(presets.node_image, self._names))
         families |= {self._preset.bastion_image} if self._bastion else set()
         self._images = {family: start(catalog.find_images, aws, family) for family in families}
@@ -90,6 +92,9 @@ class Market:
         if not subnets:
             return f"no usable subnet is in a zone that offers {name} ({', '.join(sorted(zones[name]))})"
         kind, family = self._types.result()[name], presets.node_image(name)
+        if not self._needs_image:
+            unused = Image(str(spec.ami), "", kind.architecture, "", 0)
+            return Option(self._record(kind, unused, subnets, size), kind, unused, subnets)
         image = (
             self._given_image.result()
             if self._given_image
@@ -131,6 +136,7 @@ class Market:
             disk=spec.disk or max(cost.DEFAULT_DISK_GB, image.size_gb),
             subnet=subnets[0].id,
             bastion_type=self._bastion,
+            chosen_subnet=bool(spec.subnet),
             preset=spec.preset,
             instance_profile=spec.instance_profile,
             ssh_user=spec.ssh_user or "ubuntu",
@@ -180,7 +186,9 @@ class Market:
         fitting, problems = [], []
         for option in options:
             # Reserved machines have been counted against the quota already.
-            wanted = [(option.instance_type, 0 if self.reservation else nodes, option.record.spot)]
+            wanted = [
+                (option.instance_type, 0 if self._spec.capacity_reservation else nodes, option.record.spot)
+            ]
             wanted += [(self._types.result()[self._bastion], bastions, False)] if self._bastion else []
             short = []
             for quota, needed in quotas.needs(wanted).items():

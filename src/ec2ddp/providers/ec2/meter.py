@@ -1,6 +1,6 @@
 """Pure: what a cluster has cost, what it costs now, and when its limits end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ec2ddp import cost
@@ -13,6 +13,10 @@ from ec2ddp.units import format_duration, format_time, format_usd
 # Machines bill on for the run's grace and their own shutdown, so a budget's deadline comes this much early.
 SHUTDOWN_S = 90
 _BILLING = ("pending", "running")
+
+
+class BudgetSpentError(Ec2ddpError):
+    """Too little of the budget is left to run on."""
 
 
 def spent(record: Record, instances: Sequence[Instance], now: float) -> float | None:
@@ -38,6 +42,22 @@ def spent(record: Record, instances: Sequence[Instance], now: float) -> float | 
         for _ in range(unaccounted):
             charge(cost.total([machine.running_hourly_usd, machine.disk_hourly_usd]), 0, latest_end)
     return cost.total(amounts)
+
+
+def is_bound(record: Record, instances: Sequence[Instance]) -> bool:
+    """Whether some machine that was running has stopped or gone at a time that is not known."""
+    known = [i for i in instances if i.host.state in _BILLING or (i.ended or 0) >= int(record.metered_at)]
+    return len(known) < record.metered_nodes + record.metered_bastions
+
+
+def with_stop_times(instances: Sequence[Instance], stopped_at: Mapping[str, float | None]) -> list[Instance]:
+    """AWS gives no time for a power-off from within, which is how every limit ends."""
+    return [
+        replace(i, ended=at + SHUTDOWN_S / 3)
+        if i.alive and not i.ended and (at := stopped_at.get(i.host.name))
+        else i
+        for i in instances
+    ]
 
 
 def metered(record: Record, instances: Sequence[Instance], now: float) -> Record:
@@ -79,7 +99,7 @@ def with_deadline(record: Record, now: float) -> Record:
         )
     left_s = (record.budget - record.spent) / rate * 3600 - SHUTDOWN_S
     if left_s < SHUTDOWN_S:
-        raise Ec2ddpError(
+        raise BudgetSpentError(
             f"The budget of {format_usd(record.budget)}, with {format_usd(record.spent)} spent, leaves under "
             f"3 minutes at {format_usd(rate)}/h. Give a larger --budget."
         )
@@ -113,6 +133,7 @@ def as_cluster(
         record.budget,
         cost.hourly_usd(lines(record, hosts)),
         spent(record, instances, now),
+        is_bound(record, instances),
     )
 
 
@@ -129,6 +150,12 @@ def describe_limits(record: Record, now: float) -> list[str]:
         limits.append(f"after {format_duration(record.idle_s)} idle")
     verb = "Terminates" if record.on_deadline == "terminate" else "Stops"
     ending = f"{verb} {', or '.join(limits)}" if limits else "Bills until `ec2ddp down`"
+    if record.spot and limits and verb == "Stops":
+        ending += ". Spot nodes terminate then, and the bastion keeps their outputs"
+        if not record.bastion:
+            ending = (
+                f"Terminates {', or '.join(limits)}. With no bastion, outputs not fetched by then are lost"
+            )
     if not record.deadline:
         return [priced, ending, "Worst case: no limit, because there is no deadline"]
     hours = (record.deadline - now + SHUTDOWN_S) / 3600

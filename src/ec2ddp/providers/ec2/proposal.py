@@ -15,7 +15,11 @@ from ec2ddp.providers.ec2.inventory import Instance, Inventory
 from ec2ddp.providers.ec2.market import Market, Option
 from ec2ddp.providers.ec2.record import Record
 from ec2ddp.spec import DEFAULT_IDLE, DEFAULT_TTL, ClusterSpec
-from ec2ddp.units import parse_limit
+from ec2ddp.units import format_time, parse_limit
+
+ASKING_S = 900
+# AWS starts terminating 30 minutes before a Capacity Block ends.
+BLOCK_ENDS_EARLY_S = 35 * 60
 
 # Settings that belong to the machines, and so cannot change while any exists.
 _FIXED = (
@@ -58,7 +62,7 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, console: Console)
     wanted = [*([BASTION] if spec.bastion is not False else []), *map(node_name, range(size))]
     missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
     stopped = [alive[n] for n in wanted if n in alive and alive[n].host.state in ("stopping", "stopped")]
-    market = Market(aws, spec, before if alive else None)
+    market = Market(aws, spec, before if alive else None, bool(missing_ranks))
     cidr = parallel.background(lambda: spec.ssh_cidr or network.caller_cidr())
     options, notes = market.options(size)
     needs_bastion = BASTION in wanted and BASTION not in alive
@@ -71,6 +75,9 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, console: Console)
     options = [replace(option, record=_limited(option.record, spec, inventory)) for option in options]
     surplus = [instance for name, instance in alive.items() if name not in wanted]
     block = bool(market.reservation and market.reservation.get("ReservationType") == "capacity-block")
+    if block:
+        ends = format_time(market.reservation["EndDate"].timestamp() - BLOCK_ENDS_EARLY_S)
+        console.warn(f"AWS terminates a Capacity Block's nodes, disks and all. Fetch before {ends}.")
     return Proposal(
         inventory, options, missing_ranks, bastion_image, stopped, surplus, cidr.result(), block, notes
     )
@@ -96,7 +103,10 @@ def _continuing(spec: ClusterSpec, before: Record, has_hosts: bool) -> ClusterSp
     elif spec.instance_type or spec.preset:
         current = {}
     else:
-        current |= {"instance_type": (before.instance_type,), "subnet": spec.subnet or before.subnet}
+        current |= {
+            "instance_type": (before.instance_type,),
+            "subnet": before.subnet if before.chosen_subnet else None,
+        }
     kept = {"nodes": spec.nodes or before.nodes, "ssh_cidr": spec.ssh_cidr or before.ssh_cidr}
     values: dict[str, Any] = current | given | kept
     # The preset's type and image are spelled out by now. Its bastion is found through the record.
@@ -126,12 +136,18 @@ def _limited(record: Record, spec: ClusterSpec, inventory: Inventory) -> Record:
     if record.spent is None and spec.price:  # The budget then counts from now.
         record = replace(record, spent=0.0)
     billing = banked.metered_nodes + banked.metered_bastions
-    renewed = record.ttl_s != before.ttl_s or not billing or (before.deadline or now + 1) <= now
+    # Replacing lost nodes renews nothing, even if no host is left.
+    starts_anew = not billing and (bool(inventory.alive) or not before.launches)
+    renewed = record.ttl_s != before.ttl_s or starts_anew or (before.deadline or now + 1) <= now
     if renewed:
         record = replace(record, expires=int(now + record.ttl_s) if record.ttl_s else None)
     same_rate = meter.full_rate(record, worst_case=True) == meter.full_rate(before, worst_case=True)
-    return (
-        record
-        if not renewed and same_rate and record.budget == before.budget
-        else meter.with_deadline(record, now)
-    )
+    if not renewed and same_rate and record.budget == before.budget:
+        return record
+    try:
+        return meter.with_deadline(record, now)
+    except meter.BudgetSpentError:
+        if not meter.is_bound(before, inventory.instances) or not starts_anew:
+            raise
+        # The hosts know when they stopped. They get just long enough to be asked.
+        return replace(record, deadline=int(now + ASKING_S))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from ec2ddp.providers.ec2.aws import Aws, filters
-from ec2ddp.providers.ec2.catalog import InstanceType
+from ec2ddp.providers.ec2.aws import Aws, filters, tolerating
+from ec2ddp.providers.ec2.catalog import InstanceType, describe_types
 from ec2ddp.providers.ec2.inventory import describe_instances
 
 
@@ -26,6 +26,8 @@ _FAMILIES = (
 
 
 def quota_of(instance_type: str, spot: bool) -> Quota | None:
+    if spot and instance_type.startswith("p5"):
+        return Quota("spot P5", "L-C4BD4855")
     for pattern, family, on_demand_code, spot_code in _FAMILIES:
         if re.match(pattern, instance_type):
             return Quota(f"{'spot' if spot else 'on-demand'} {family}", spot_code if spot else on_demand_code)
@@ -40,12 +42,15 @@ def increase_command(region: str, quota: Quota, vcpus: int | str) -> str:
 
 
 def vcpus_in_use(aws: Aws) -> dict[Quota | None, int]:
+    running = describe_instances(aws, Filters=filters(instance_state_name=["pending", "running"]))
+    types: dict[str, InstanceType] = {}
+    with tolerating("InvalidInstanceType"):  # A retired type may still be running.
+        types = describe_types(aws, {instance["InstanceType"] for instance in running})
     used: dict[Quota | None, int] = {}
-    for instance in describe_instances(aws, Filters=filters(instance_state_name=["pending", "running"])):
-        if not instance.get("CapacityReservationId"):
-            quota = quota_of(instance["InstanceType"], instance.get("InstanceLifecycle") == "spot")
-            cpu = instance.get("CpuOptions", {})
-            used[quota] = used.get(quota, 0) + cpu.get("CoreCount", 0) * cpu.get("ThreadsPerCore", 1)
+    for instance in running:
+        if kind := types.get(instance["InstanceType"]):
+            quota = quota_of(kind.name, instance.get("InstanceLifecycle") == "spot")
+            used[quota] = used.get(quota, 0) + kind.vcpus
     return used
 
 

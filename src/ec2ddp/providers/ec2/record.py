@@ -70,6 +70,7 @@ class Record:
     disk: int
     subnet: str
     bastion_type: str | None
+    chosen_subnet: bool = False
     preset: str | None = None
     instance_profile: str | None = None
     ssh_cidr: str | None = None

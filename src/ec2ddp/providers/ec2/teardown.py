@@ -11,19 +11,14 @@ from ec2ddp import parallel
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.providers.ec2 import keys, network
-from ec2ddp.providers.ec2.aws import DENIED, Aws, code, eventually, explain
+from ec2ddp.providers.ec2.aws import DENIAL_WAIT_S, DENIED, Aws, code, eventually, explain
 from ec2ddp.providers.ec2.inventory import find_instances
 from ec2ddp.providers.ec2.record import Label
 from ec2ddp.units import count
 
 TERMINATION_WAIT_S = 1200
 IN_USE_WAIT_S = 45
-_IN_USE = (
-    "DependencyViolation",
-    "VolumeInUse",
-    "InvalidNetworkInterface.InUse",
-    "InvalidPlacementGroup.InUse",
-)
+DELETING_WAIT_S = 600
 
 
 @dataclass(frozen=True)
@@ -103,25 +98,37 @@ def terminate(aws: Aws, ids: Collection[str]) -> dict[str, str]:
 def remove(aws: Aws, label: Label, console: Console, just_launched: Collection[str] = ()) -> None:
     """`just_launched` are instances that a search by tag may not show yet."""
     refused = terminate(aws, just_launched)
-    in_use_until, empty_looks = None, 0
+    first_seen: dict[str, float] = {}
+    empty_looks = 0
     while empty_looks < 2:  # A resource made moments ago may be missing from one answer.
         refused |= _end_instances(aws, label, console, refused)
-        others = _others(aws, label)
-        in_use_until = in_use_until or time.monotonic() + IN_USE_WAIT_S
-        in_use: dict[str, str] = {}
+        others, waiting = _others(aws, label), False
         for name, (kind, resource) in others.items():
-            if name in refused or (kind is _KINDS[-1] and (in_use or refused)):
+            if name in refused or (kind is _KINDS[-1] and (waiting or refused)):
                 continue
-            try:
-                kind.delete(aws, resource)
-            except ClientError as error:
-                if not (code(error) or "").endswith(("NotFound", "Unknown")):
-                    (in_use if code(error) in _IN_USE else refused)[name] = str(explain(error))
-        if (refused and not in_use) or (others and time.monotonic() > in_use_until):
-            _report(aws, label, refused | in_use)
+            age_s = time.monotonic() - first_seen.setdefault(name, time.monotonic())
+            why, patience_s = _delete(aws, kind, resource)
+            if age_s > patience_s:
+                refused[name] = why or "AWS still lists it."
+            waiting |= bool(why) and name not in refused
+        if refused and not waiting:
+            _report(aws, label, refused)
             return
         empty_looks = 0 if others else empty_looks + 1
-        time.sleep(1 if in_use else 0.2 if empty_looks == 1 else 0)
+        time.sleep(1 if waiting else 0.2 if empty_looks == 1 else 0)
+
+
+def _delete(aws: Aws, kind: _Kind, resource: Mapping[str, Any]) -> tuple[str | None, float]:
+    """Why it is not gone yet, if it is not, and for how long it is worth trying."""
+    if resource.get("State") == "deleting":
+        return "AWS has not finished deleting it.", DELETING_WAIT_S
+    try:
+        kind.delete(aws, resource)
+    except ClientError as error:
+        if not (code(error) or "").endswith(("NotFound", "Unknown")):
+            # What an ended instance used stays in use for a moment, under several error codes.
+            return str(explain(error)), DENIAL_WAIT_S if code(error) in DENIED else IN_USE_WAIT_S
+    return None, IN_USE_WAIT_S
 
 
 def _report(aws: Aws, label: Label, reasons: Mapping[str, str]) -> None:

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+pytest.register_assert_rewrite("tests.reading")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def sealed_environment(tmp_path_factory):

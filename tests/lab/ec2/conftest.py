@@ -1,0 +1,11 @@
+import pytest
+
+from tests.lab.ec2.policy import denied_calls
+
+
+@pytest.fixture(autouse=True)
+def every_call_is_allowed_by_the_policy(request):
+    labs = [request.getfixturevalue(name) for name in ("lab", "module_lab") if name in request.fixturenames]
+    yield
+    for lab in labs:
+        assert not denied_calls(lab.calls)

@@ -1,0 +1,111 @@
+"""Deadlines that the machines keep by themselves."""
+
+import json
+import time
+
+from tests.lab.ec2.clusters import EMPTY, launches, status, up, work
+from tests.lab.harness import wait_until
+from tests.reading import assert_refused, copy_jobs
+
+
+def guard_limits(host):
+    return json.loads(host.run("cat /run/ec2ddp/guard.json").stdout)
+
+
+def wait_for_all(lab, state):
+    wait_until(lambda: {i["State"]["Name"] for i in lab.instances()} == {state}, 120, f"all to be {state}")
+
+
+def test_the_deadline_holds_with_no_command_no_ssh_and_a_reboot(lab):
+    lab.break_sshd()
+    process = lab.start_ec2ddp("up", "--nodes", 2, "--ttl", "25s", "--yes")
+    wait_until(lambda: len(launches(lab)) == 2 and len(lab.instances()) == 3, 60)
+    process.kill()
+    node = lab.host(lab.instances()[0]["InstanceId"])
+    node.run("echo precious >result.txt")
+    node.reboot()
+    deadline = wait_until(
+        lambda: node.run("test -e /run/ec2ddp/guard.json", check=False).returncode == 0 and guard_limits(node)
+    )["deadline"]
+    wait_for_all(lab, "stopped")
+    assert time.time() >= deadline
+    stopped = status(lab)
+    assert stopped["state"] == "stopped" and round(stopped["hourly_usd"], 4) == round(230 * 0.08 / 730, 4)
+    lab.break_sshd(False)
+    hosts = up(lab, "--ttl", "1h")
+    assert lab.ec2ddp("exec", "--host", "node0", "--", "cat", "result.txt").stdout == "[node0] precious\n"
+    assert all(guard_limits(host)["deadline"] > time.time() + 3000 for host in hosts.values())
+
+
+def test_a_run_gets_sigterm_at_the_deadline_and_its_results_can_be_fetched(lab):
+    up(lab, "--nodes", 2, "--no-bastion")
+    run_id = lab.ec2ddp(
+        "train", "count.py", "--launcher", "direct", "-d", cwd=copy_jobs(lab.home)
+    ).stdout.strip()
+    lab.ec2ddp("up", "--ttl", "10s", "--yes")
+    wait_for_all(lab, "stopped")
+    assert_refused(lab.ec2ddp("fetch", check=False), 1, "`ec2ddp up` starts it")
+    up(lab, "--ttl", "1h")
+    lab.ec2ddp("fetch")
+    assert (lab.home / "ec2ddp-runs" / run_id / "node1/saved-on-sigterm").read_text() == "1"
+    [run] = status(lab)["runs"]
+    assert run["state"] == "interrupted" and "deadline" in run["reason"]
+
+
+def test_a_run_or_a_login_keeps_the_whole_cluster_from_idling(lab):
+    hosts = up(lab, "--nodes", 2, "--idle", "8s", "--ttl", "off", "--on-deadline", "terminate")
+    copy_jobs(lab.home)
+    run_id = lab.ec2ddp("train", "count.py", "--launcher", "single", "--env", "RANK=0", "-d").stdout.strip()
+    time.sleep(12)
+    assert [lab.state(host.name) for host in hosts.values()] == ["running"] * 3
+    login = lab.start_ec2ddp("ssh", "bastion", "--", "sleep", 14)
+    hosts["node0"].write(f"{work(run_id)}/finish", "")
+    assert login.wait(60) == 0
+    assert [lab.state(host.name) for host in hosts.values()] == ["running"] * 3
+    wait_until(lambda: not lab.instances(), 60)
+    assert lab.inventory()["volumes"] == {}
+
+
+def test_extend_moves_every_host_s_deadline_but_not_past_the_budget(lab):
+    hosts = up(lab, "--ttl", "1h", "--budget", 3)
+    first = status(lab)["deadline"]
+    assert_refused(lab.ec2ddp("extend", "9h", "--yes", check=False), 1, "budget of $3.00")
+    lab.ec2ddp("extend", "9h", "--budget", 10, "--yes")
+    assert [guard_limits(host)["deadline"] for host in hosts.values()] == [first + 9 * 3600] * 2
+    now = status(lab)
+    assert (now["deadline"], now["budget_usd"]) == (first + 9 * 3600, 10)
+
+
+def test_run_removes_the_cluster_only_once_it_has_the_results(lab):
+    (copy_jobs(lab.home) / "make.py").write_text("open('model.bin', 'w').write('weights')")
+    job = ["run", "--launcher", "single", "--no-bastion", "--yes"]
+    lab.ec2ddp(*job, "make.py", "--to", "first")
+    assert next(lab.home.glob("first/*/node0/model.bin")).read_text() == "weights"
+    assert lab.inventory() == EMPTY
+    (lab.home / "make.py").write_text("import os; os.close(os.open('model.bin', os.O_CREAT, 0))")
+    assert_refused(lab.ec2ddp(*job, "make.py", check=False), 1, "Permission denied", "not fetched", "stopped")
+    wait_for_all(lab, "stopped")
+
+
+def test_an_idle_stop_is_metered_by_the_hosts_own_word(lab):
+    """AWS gives no time for it, so until the restart the amount is only a bound."""
+    up(lab, "--no-bastion", "--idle", "4s", "--price", 3600, "--budget", 3000)
+    wait_for_all(lab, "stopped")
+    early = status(lab)
+    time.sleep(45)
+    late = status(lab)
+    assert late["spent_is_bound"] and late["spent_usd"] > early["spent_usd"] + 44
+    started = time.time()
+    corrected = json.loads(lab.ec2ddp("up", "--idle", "1h", "--yes", "--json").stdout)
+    assert not corrected["spent_is_bound"]
+    assert corrected["spent_usd"] - (time.time() - started) < late["spent_usd"] - 10
+
+
+def test_run_keeps_a_cluster_whose_node_cannot_be_asked(lab):
+    (lab.home / "off.py").write_text(
+        "import os; open('model.bin', 'w'); os.system('sudo poweroff; sleep 60')"
+    )
+    result = lab.ec2ddp("run", "off.py", "--launcher", "single", "--yes", check=False)
+    assert_refused(result, 1, "not fetched")
+    wait_for_all(lab, "stopped")
+    assert "could not be checked" in lab.ec2ddp("down", "--yes").stderr

@@ -1,0 +1,69 @@
+"""The installed command, with a state folder of its own, no AWS and no root."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.reading import copy_jobs
+
+
+class Laptop:
+    def __init__(self, folder):
+        self.project = copy_jobs(folder / "my project")
+        self.state_dir = folder / "it's state"
+        absent = str(folder / "absent")
+        self.env = {key: value for key, value in os.environ.items() if not key.endswith(("_KEY", "_KEY_ID"))}
+        self.env |= {"AWS_CONFIG_FILE": absent, "AWS_SHARED_CREDENTIALS_FILE": absent}
+        self.env |= {"EC2DDP_HOME": str(self.state_dir), "HOME": str(folder)}
+
+    def start(self, *args, env=None):
+        return subprocess.Popen(
+            ["env", "--default-signal", Path(sys.executable).with_name("ec2ddp"), *map(str, args)],
+            cwd=self.project,
+            env=self.env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def ec2ddp(self, *args, env=None, check=True):
+        process = self.start(*args, env=env)
+        try:
+            stdout, stderr = process.communicate(timeout=240)
+        finally:
+            process.kill()
+        assert not check or process.returncode == 0, stdout + stderr
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def direct(self, *args, **options):
+        """`train` without a launcher that imports torch, which is quick."""
+        return self.ec2ddp("train", "--launcher", "direct", *args, **options)
+
+    def runs(self):
+        return json.loads(self.ec2ddp("status", "--json").stdout)["runs"]
+
+    def root(self, node):
+        return self.state_dir / "clusters/default/nodes" / f"node{node}"
+
+    def work(self, node, run_id):
+        return self.root(node) / "runs" / run_id / "work"
+
+
+@pytest.fixture
+def laptop(tmp_path):
+    laptop = Laptop(tmp_path)
+    yield laptop
+    if (laptop.state_dir / "clusters/default").exists():
+        (laptop.project / "ec2ddp.yaml").unlink(missing_ok=True)
+        laptop.ec2ddp("down", "--yes")
+
+
+@pytest.fixture
+def two_nodes(laptop):
+    laptop.ec2ddp("up", "--local", "--nodes", 2)
+    return laptop

@@ -1,0 +1,68 @@
+import itertools
+import random
+
+import pytest
+
+from ec2ddp.node import logbook
+from ec2ddp.node.verdict import first_real_error
+
+
+@pytest.fixture
+def logged(tmp_path):
+    def logged(chunks, secrets=()):
+        (tmp_path / "log").unlink(missing_ok=True)
+        source = logbook.Source(logbook.Logbook(str(tmp_path / "log"), "node0", secrets), 1)
+        for chunk in chunks:
+            source.feed(chunk)
+        source.finish()
+        return (tmp_path / "log").read_bytes().replace(b"[node0 rank1] ", b"> ")
+
+    return logged
+
+
+def test_the_log_is_the_same_wherever_the_stream_is_cut(logged):
+    text, rng = b"one\r\n\nkey hunter2 \xff\n-----BEGIN\nline two\nlast", random.Random(3)
+    for _ in range(200):
+        cuts = [0, *sorted(rng.sample(range(len(text)), 6)), len(text)]
+        chunks = [text[start:end] for start, end in itertools.pairwise(cuts)]
+        assert (
+            logged(chunks, ["hunter2", "-----BEGIN\nline two"])
+            == b"> one\n> \n> key *** \xff\n> ***\n> ***\n> last\n"
+        )
+
+
+def test_a_progress_bar_leaves_a_frame_now_and_then(logged, monkeypatch):
+    frames = [b"\r%3d%%\x1b[K" % percent for percent in range(101)] + [b"\n", b"\x1b[A\n", b"done\n"]
+    assert logged(frames) == b"> 100%\n> done\n"
+    monkeypatch.setattr(logbook, "REDRAW_EVERY_S", 0)
+    assert logged(frames).splitlines()[:2] == [b">   0%", b">   1%"]
+
+
+def test_an_endless_line_is_cut_but_not_through_a_secret(logged):
+    written = logged([b"x" * logbook.MAX_LINE_BYTES + b"hun", b"ter2\n"], ["hunter2"])
+    assert written.count(b"\n") == 2 and written.endswith(b"x***\n")
+
+
+def traceback(error):
+    return f'Traceback (most recent call last):\n  File "t.py", line 1\n{error}\n'
+
+
+PEER_GONE = traceback("RuntimeError: Connection closed by peer [10.0.0.1]:1")
+
+
+@pytest.mark.parametrize(
+    ("innocent", "culprit"),
+    [
+        ((1, True, PEER_GONE), (1, True, traceback("ValueError"))),
+        ((1, True, PEER_GONE), (137, True, "")),
+        ((1, True, PEER_GONE), (143, False, traceback("ValueError"))),
+        ((143, True, ""), (1, True, traceback("ValueError"))),
+        ((143, False, traceback("KeyError")), (1, True, traceback("DataLoader timed out after 60 seconds"))),
+    ],
+)
+def test_the_cause_is_blamed_even_if_it_was_heard_of_last(innocent, culprit):
+    reports = [
+        {"node": "node0", "rank": rank, "status": status, "on_its_own": own, "tail": tail}
+        for rank, (status, own, tail) in enumerate([innocent, culprit])
+    ]
+    assert first_real_error(reports)["rank"] == 1

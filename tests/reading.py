@@ -1,0 +1,70 @@
+"""What tests read out of the command's output, and the text that they try to break it with."""
+
+import json
+import random
+import re
+import shutil
+from pathlib import Path
+
+JOBS = Path(__file__).parent / "jobs"
+AWKWARD = [
+    *(
+        "two words",
+        "it's",
+        'say "hi"',
+        "$HOME",
+        "`id`",
+        "$(id)",
+        "back\\slash",
+        "*",
+        "%n",
+        "",
+        "a\nb",
+        "née 学",
+    ),
+    *('{"a": [1, 2]}', "{rank}", "--log", "--mo", "--", ":", "--mca", "-x", "--help", ";", "!", "~", "#"),
+]
+
+
+def random_words(seed, number):
+    rng = random.Random(seed)
+    alphabet = " \t\n'\"\\$`*?!#&|;<>(){}[]~%=,:-é学ab0"
+    return ["".join(rng.choices(alphabet, k=rng.randrange(8))) for _ in range(number)]
+
+
+def copy_jobs(folder):
+    shutil.copytree(JOBS, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def echoes(output):
+    """What tests/jobs/echo.py printed, by rank."""
+    told = [json.loads(text) for text in re.findall(r"^\[.*?\] ECHO (.*)$", output, re.MULTILINE)]
+    return sorted(told, key=lambda one: int(one["env"].get("RANK", 0)))
+
+
+def counts(output, node):
+    return [int(n) for n in re.findall(rf"^\[{node} rank\d+\] count (\d+)$", output, re.MULTILINE)]
+
+
+def assert_counted_once(output, nodes):
+    for node in nodes:
+        [last] = re.findall(rf"^\[{node} rank\d+\] last (\d+)$", output, re.MULTILINE)
+        assert counts(output, node) == list(range(int(last) + 1))
+
+
+def read_until(process, text):
+    """The process's output up to the line that holds `text`."""
+    seen = ""
+    for line in process.stdout:
+        seen += line
+        if text in line:
+            return seen
+    raise AssertionError(f"{text!r} never came:\n{seen}\n{process.stderr.read()}")
+
+
+def assert_refused(result, exit_code, *phrases):
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == exit_code, result.stderr
+    for phrase in phrases:
+        assert phrase in result.stderr, result.stderr

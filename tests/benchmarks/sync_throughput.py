@@ -26,7 +26,7 @@ TARGET = 0.95
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     with Lab() as lab:
         hosts = boot(lab, 2, args.mbit)

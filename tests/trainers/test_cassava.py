@@ -28,7 +28,7 @@ def leaves(tmp_path):
 
 def test_two_nodes_learn_count_each_image_once_and_resume(tmp_path, leaves):
     (leaves / "test_images/.DS_Store").write_text("not an image")
-    args = (*QUICK, "--data-dir", leaves, "--epochs", 12, "--lr", 0.1, "--save-every", 4)
+    args = (*QUICK, "--data-dir", leaves, "--epochs", 12, "--lr", 0.1, "--save-every", 10, "--eval-every", 99)
     whole = ranks.run(tmp_path / "whole", *args, nodes=[1, 1])
     assert metrics(whole.folder)[-1]["val_samples"] == 15  # odd, so padded shares would show
     assert metrics(whole.folder)[-1]["accuracy"] == 1

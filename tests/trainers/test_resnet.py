@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from trainkit.loop import training_requests
+from trainkit.loop import choose_precision, training_requests
 from trainkit.models import SHAPES, ResNet
 from trainkit.options import Recipe
 from trainkit.world import World, free_port
@@ -126,6 +126,21 @@ def test_reads_the_variables_of_mpirun_and_the_flag_of_launch(tmp_path):
 def test_bad_flags_are_explained(tmp_path, flags, status, message):
     assert message in ranks.start(tmp_path, *SMALL, *flags.split()).error(status=status)
     assert not (tmp_path / "node0/snapshot.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("generation", "hook", "expected"),
+    [(5, "none", "fp32"), (7, "none", "fp16"), (7, "powersgd", "fp32"), (8, "powersgd", "bf16")],
+)
+def test_precision_follows_the_gpu(monkeypatch, generation, hook, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    assert choose_precision("auto", torch.device("cuda"), hook) == expected
+
+
+def test_no_augment_asks_for_plain_images():
+    for augment in (True, False):
+        recipe = Recipe(epochs=1, batch_size=4, lr=0, weight_decay=0, augment=augment)
+        assert (next(training_requests(World(), recipe, 8, range(1))).random is not None) == augment
 
 
 def test_an_epoch_uses_each_image_once_and_the_next_reshuffles():

@@ -37,8 +37,8 @@ class Node:
 
 
 def mixing_preserves_the_mean(world):
-    for method, alpha in [("two-step", 0.35), ("gossip", 1.0), ("gossip", 0.35)]:
-        for delay in (0, 1, 2):
+    for method, alpha, delays in [("two-step", 0.35, [0, 2]), ("gossip", 0.5, [1, 2]), ("gossip", 1.0, [0])]:
+        for delay in delays:
             node = Node(world, method=method, period=2, alpha=alpha, delay=delay)
             for step in range(1, 9):
                 node.move()

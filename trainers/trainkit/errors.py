@@ -13,7 +13,7 @@ class TrainingError(Exception):
 def run(main: Callable[..., None], *args: Any) -> None:
     try:
         main(*args)
-    except TrainingError as error:
+    except (TrainingError, OSError) as error:
         sys.stderr.write(f"Error: {error}\n")
         sys.exit(1)
     except KeyboardInterrupt:

@@ -84,10 +84,14 @@ def learning_rate(recipe: Recipe, step: int, last_step: int) -> float:
     return recipe.lr * warm_up * (1 + math.cos(math.pi * (step - 1) / last_step)) / 2
 
 
-def choose_precision(wanted: str, device: torch.device) -> str:
+def choose_precision(wanted: str, device: torch.device, hook: str) -> str:
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     if wanted == "auto":  # tensor cores came with generation 7, and learnt bf16 with 8
-        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 and hook != "powersgd" else "fp32"
+    if wanted == "fp16" and hook == "powersgd":
+        raise TrainingError(
+            "PowerSGD would remember fp16's overflows for good. Use --precision bf16 or fp32."
+        )
     if wanted == "fp16" and device.type == "cpu":
         raise TrainingError("--precision fp16 needs a GPU. Use bf16 or fp32.")
     if wanted == "bf16" and 0 < generation < 8:
@@ -100,7 +104,9 @@ class Learner:
 
     def __init__(self, world: World, model: nn.Module, example: Tensor, recipe: Recipe) -> None:
         self.world, self.model, self.recipe = world, model, recipe
-        self.precision = together(world, lambda: choose_precision(recipe.precision, world.device))
+        self.precision = together(
+            world, lambda: choose_precision(recipe.precision, world.device, recipe.sync.hook)
+        )
         self.optimizer = torch.optim.SGD(
             model.parameters(),
             recipe.lr,
@@ -208,6 +214,7 @@ def fit(
     last_step = min(recipe.epochs * per_epoch, recipe.max_steps or 2**62)
     settings = {**about, **_fixed_settings(world, recipe, len(train))}
 
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape
     model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     mean_model = copy.deepcopy(model).eval()
     example = next(train.batches([Request(torch.zeros(2, dtype=torch.long))]))[0]

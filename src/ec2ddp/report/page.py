@@ -53,7 +53,7 @@ def _value_axis(values: Sequence[float], from_zero: bool) -> Axis:
 
 def _tick(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if 10 * size <= abs(value) < 1e9:
+        if size <= abs(value) < 1e9:
             return f"{value / size:g}{suffix}"
     return f"{value:g}"
 

@@ -23,7 +23,7 @@ FILES = [
         "__pycache__/a.pyc",
         "ec2ddp-runs/r/x",
     ),
-    "née\tfile.py",
+    *("née\tfile.py", ".aws/credentials", "state/clusters/default/id_ed25519"),
 ]
 SENT = {".gitignore", ".ec2ddpignore", "train.py", "src/pkg/data/x.py", "data/keep.txt", "née\tfile.py"}
 
@@ -37,7 +37,8 @@ def git(folder, *args):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("EC2DDP_HOME", str(tmp_path / "state"))
     for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("x")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ec2ddp import state
 from ec2ddp.errors import UsageError
 from ec2ddp.node.files import Listing, signature
 
@@ -16,7 +17,8 @@ RESULTS_FOLDER = "ec2ddp-runs"
 MAX_FILES = 200_000
 BIG_UPLOAD_BYTES = 500_000_000
 
-_NEVER = re.compile(rf"(?:^|/)(?:\.git|\.env|\.env\.[^/]*|\.envrc|__pycache__|{RESULTS_FOLDER})(?:/|$)")
+# The folders with credentials matter when the project is a home folder.
+_NEVER = re.compile(rf"(?:^|/)(?:\.git|\.env(?:rc|\.[^/]*)?|\.aws|\.ssh|__pycache__|{RESULTS_FOLDER})(?:/|$)")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -35,7 +37,10 @@ def scan(folder: Path) -> Project:
     root = f"{folder}/"
     is_environment = _environment_test(root)
     files: Listing = {}
+    own_state = os.path.relpath(state.home().resolve(), folder) + "/"  # It holds the clusters' keys.
     for name in _candidates(folder):
+        if name.startswith(own_state):
+            continue
         if (ignored and ignored(name)) or _NEVER.search(name) or is_environment(name.rpartition("/")[0]):
             continue
         try:

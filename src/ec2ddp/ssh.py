@@ -52,6 +52,16 @@ class _Forwarded:
             self._channel.close()
 
 
+class _Prompt(socket.socket):
+    """Acknowledges at once. Otherwise sshd holds back one node's reply for 40 ms behind another's."""
+
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        data = super().recv(size, flags)
+        if hasattr(socket, "TCP_QUICKACK"):  # Linux forgets this setting after each use.
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return data
+
+
 class Tunnel:
     def __init__(self, cluster: Cluster, wait_s: float) -> None:
         self._cluster = cluster
@@ -60,9 +70,12 @@ class Tunnel:
         self._key = _load_key(cluster)
         self._lock = threading.Lock()
         door = cluster.door
+        self._socket = _Prompt()
+        self._socket.settimeout(wait_s)
         try:
-            self._socket = socket.create_connection((door.public_address, 22), wait_s)
+            self._socket.connect((door.public_address, 22))
         except OSError as error:
+            self._socket.close()
             raise UnreachableError(
                 door.name,
                 f"SSH to {door.public_address} failed: {error.strerror or error}. If your network blocks "

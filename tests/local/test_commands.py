@@ -117,3 +117,11 @@ def test_python_api_tears_down_and_keeps_the_results(laptop, monkeypatch):
     assert (laptop.project / "ec2ddp-runs" / run.id / "node0/ckpt/last.pt").exists()
     assert not laptop.root(0).exists()
     assert all(getattr(ec2ddp, name) for name in ec2ddp.__all__)
+
+
+def test_doctor_names_a_node_whose_address_has_changed(two_nodes):
+    record = two_nodes.state_dir / "clusters/default/cluster.json"
+    record.write_text(record.read_text().replace("127.0.0.1", "127.0.0.9", 1))
+    result = two_nodes.ec2ddp("doctor", check=False)
+    assert result.returncode == 1
+    assert "node0: no interface has the address 127.0.0.9" in result.stdout

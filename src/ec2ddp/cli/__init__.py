@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Heavy imports stay inside the commands, so start-up is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -43,12 +44,21 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    gc.set_threshold(50_000)  # Start-up makes many objects and little garbage.
+    # typer inspects every flag of every command, so it is shown only the one that is asked for.
+    asked = [
+        c for c in app.registered_commands if [c.name or getattr(c.callback, "__name__", "")] == sys.argv[1:2]
+    ]
+    if asked:
+        app.registered_commands, app.registered_groups = asked, []
     try:
         app()
     except Ec2ddpError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+    finally:
+        gc.freeze()  # Spares the interpreter a last collection of all that has been imported.
 
 
 def _fail(message: str, exit_code: int) -> None:

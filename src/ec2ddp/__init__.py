@@ -36,9 +36,19 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    **dict.fromkeys(("LiveCluster", "connect", "down", "run", "up"), "api"),
+    **dict.fromkeys(("Cluster", "Host"), "cluster"),
+    **dict.fromkeys(("Ec2ddpError", "UsageError"), "errors"),
+    **dict.fromkeys(("ClusterSpec", "Target"), "spec"),
+    "Console": "console",
+    "estimate": "estimates",
+    "Job": "job",
+    "RunInfo": "runs",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in ("errors", "spec", "job", "cluster", "estimates", "api"):
-            if found := getattr(importlib.import_module(f"ec2ddp.{module}"), name, None):
-                return found
-    raise AttributeError(f"module 'ec2ddp' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ec2ddp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ec2ddp.{_HOMES[name]}"), name)

@@ -269,7 +269,9 @@ class LiveCluster:
                 ) from None
         finally:
             self.close()
-        return lifecycle.down(self._target, replace(self._console, yes=True))
+        removal = lifecycle.down(self._target, replace(self._console, yes=True))
+        self._console.say(str(removal))
+        return removal
 
     def _keep_for_later(self) -> str:
         name = "" if self._target.name == _DEFAULT.name else f" (with --name {self._target.name})"

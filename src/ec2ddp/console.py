@@ -1,9 +1,11 @@
 """How workflows talk to whoever started them: progress, warnings, questions and a run's output."""
 
+import os
 import sys
 import threading
 import time
 from dataclasses import dataclass
+from typing import TextIO
 
 from ec2ddp.errors import DeclinedError, UsageError
 from ec2ddp.units import format_size
@@ -19,6 +21,8 @@ class Console:
     quiet: bool = False
     # Set where stdout is kept for a JSON document.
     json: bool = False
+    # Set where a closed pipe, as after `| head`, must not end the command.
+    outlives_pipe: bool = False
 
     def say(self, message: str) -> None:
         if not self.quiet:
@@ -31,11 +35,16 @@ class Console:
         """Whole lines from a run, each with its node's prefix."""
         stream = sys.stderr if self.json else sys.stdout
         with _printing:
-            if hasattr(stream, "buffer"):
-                stream.buffer.write(lines)
-            else:  # A notebook takes text alone.
-                stream.write(lines.decode(errors="replace"))
-            stream.flush()
+            try:
+                if hasattr(stream, "buffer"):
+                    stream.buffer.write(lines)
+                else:  # A notebook takes text alone.
+                    stream.write(lines.decode(errors="replace"))
+                stream.flush()
+            except BrokenPipeError:
+                if not self.outlives_pipe:
+                    raise
+                _discard(stream)
 
     def confirm(self, question: str) -> None:
         """Return if the user agrees, and raise otherwise."""
@@ -52,7 +61,12 @@ class Console:
             sys.stderr.write(message + "\n")
             sys.stderr.flush()
         except OSError:
-            pass  # A closed terminal must not cut a clean-up short.
+            _discard(sys.stderr)  # A closed terminal must not cut a clean-up short.
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Progress:

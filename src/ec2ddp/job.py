@@ -244,6 +244,10 @@ def new_run_id(job: Job) -> str:
     return f"{job.name}-{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
+def abbreviates(short: str, run_id: str) -> bool:
+    return run_id.startswith(short) or run_id.endswith(f"-{short}")
+
+
 @dataclass(frozen=True)
 class Variant:
     """One run to be made of a job: the job itself, or one combination of its sweep."""

@@ -17,7 +17,7 @@ from ec2ddp.providers.adopted import AdoptedProvider
 from ec2ddp.runs import RunInfo
 from ec2ddp.session import Session
 from ec2ddp.spec import ClusterSpec, Target
-from ec2ddp.units import count, format_duration
+from ec2ddp.units import count, format_duration, format_spent
 
 SSH_WAIT_S = 1500
 REPLACEMENT_WAIT_S = 1800
@@ -201,6 +201,10 @@ class Removal:
     spent_usd: float | None
     spent_is_bound: bool = False
     logs: Path | None = None
+
+    def __str__(self) -> str:
+        cost = "" if self.spent_usd == 0 else f" It cost {format_spent(self.spent_usd, self.spent_is_bound)}."
+        return f"Cluster {self.name!r} is gone.{cost}"
 
 
 def down(target: Target, console: Console, dry_run: bool = False) -> Removal:

@@ -38,12 +38,16 @@ def _rows() -> dict[tuple[str, str], dict[str, str]]:
     """Of the shipped and the refreshed row, the newer one."""
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for path in filter(Path.exists, (bundled.infra("prices.csv"), refreshed_table())):
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            for row in csv.DictReader(file):
-                key = (row["region"], row["instance_type"])
-                if key not in rows or row["source_date"] >= rows[key]["source_date"]:
-                    rows[key] = row
+        for row in _parse(path.read_text(encoding="utf-8-sig")):
+            key = (row["region"], row["instance_type"])
+            if key not in rows or row["source_date"] >= rows[key]["source_date"]:
+                rows[key] = row
     return rows
+
+
+@functools.cache
+def _parse(table: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(table.splitlines()))
 
 
 def offers(region: str) -> dict[str, Offer]:

@@ -129,7 +129,9 @@ def _matcher(path: Path) -> Callable[[str], bool] | None:
     content = path.read_bytes()
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        lines = content.decode(encoding, "surrogateescape").splitlines()
+        # Decoded in the end as file names are, whatever the locale.
+        text = content.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
+        lines = os.fsdecode(text).splitlines()
         return pathspec.GitIgnoreSpec.from_lines(lines).match_file
     except ValueError as error:
         raise UsageError(f"{path}: {error}. Write it like a .gitignore.") from None

@@ -12,6 +12,7 @@ from ec2ddp import parallel
 from ec2ddp.cluster import Host
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError, UnreachableError, UsageError
+from ec2ddp.job import abbreviates
 from ec2ddp.node.records import ACTIVE
 from ec2ddp.session import Session
 
@@ -33,6 +34,8 @@ class RunInfo:
     created: float
     started: float | None = None
     ended: float | None = None
+    # The time between an end and a `resume`.
+    paused_s: float = 0
     exit_code: int | None = None
     # Why it did not succeed, where, and the last lines of the rank that failed first.
     reason: str | None = None
@@ -52,7 +55,7 @@ class RunInfo:
 
     @property
     def duration_s(self) -> float:
-        return max(0, (self.ended or time.time()) - self.started) if self.started else 0
+        return max(0, (self.ended or time.time()) - self.started - self.paused_s) if self.started else 0
 
     @property
     def cost_usd(self) -> float | None:
@@ -102,7 +105,7 @@ def select(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:
         raise Ec2ddpError("This cluster has no runs yet. `ec2ddp train` starts one.")
     wanted = wanted or known[-1].sweep or known[-1].id
     exact = [run for run in known if wanted in (run.id, run.sweep)]
-    close = [run for run in known if run.id.startswith(wanted) or run.id.endswith(f"-{wanted}")]
+    close = [run for run in known if abbreviates(wanted, run.id)]
     if exact or len(close) == 1:
         return exact or close
     latest = ", ".join(run.id for run in (close or known)[-3:])

@@ -75,8 +75,11 @@ def push(session: Session, source: Path, destination: str | None, console: Conso
     """Copy a file or folder to every node. Returns its name there."""
     if not source.exists():
         raise UsageError(f"{source} does not exist.")
-    if not destination or destination.endswith("/"):
-        destination = (destination or "") + source.resolve().name
+    path = Path(os.path.abspath(source))
+    if not destination and Path.cwd() in path.parents:
+        destination = str(path.relative_to(Path.cwd()))  # The script finds it where it does here.
+    elif not destination or destination.endswith("/"):
+        destination = (destination or "") + path.name
     check_destination(destination, "destination")
     destination = str(PurePosixPath(destination))
     source, (parent, name) = source.resolve(), _data_place(destination)

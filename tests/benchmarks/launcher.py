@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import re
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -193,7 +192,9 @@ def deploy(lab, arguments):
     )
     row("One edit in 10,000 files, to 8 nodes", took["cold"], "rsync to one node", took["rsync"], at_most=1)
     row("the same, less the logins", took["connected"], "rsync to one node", took["rsync"])
-    shutil.rmtree(project)
+    job = ["train", "package0/module0.py", *launcher_large.PLAIN]
+    whole = medians({"train": lambda: after_an_edit(lambda: timed(lambda: lab.ec2ddp(*job, cwd=project)))}, 3)
+    row("a whole `train` of it, with each run's copy", whole["train"], "rsync to one node", took["rsync"])
 
 
 def faults(lab, arguments):

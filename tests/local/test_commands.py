@@ -29,6 +29,8 @@ def test_version_and_completion(laptop):
         (["train", "nope.py"], 2, "neither a file"),
         (["train", "echo.py", "--secret", "UNSET_TOKEN"], 2, "UNSET_TOKEN is not set"),
         (["train", "echo.py"], 1, "`ec2ddp up` makes one"),
+        (["train", "echo.py", "--lr", "1"], 2, "go after `--`"),
+        (["train", "echo.py", "--nodes", "2"], 2, "belongs to `ec2ddp up`"),
         (["cost", "--hours", "nan"], 2, "above zero"),
     ],
 )
@@ -87,7 +89,7 @@ def test_run_fetches_and_removes_after_ctrl_c(laptop):
     process = laptop.start("run", "count.py", "--local", "--nodes", 2, "--launcher", "direct")
     read_until(process, "[node1 rank1] count 1")
     process.send_signal(signal.SIGINT)
-    process.communicate(timeout=60)
+    assert "is gone" in process.communicate(timeout=60)[1]
     assert process.returncode == 130
     assert next(laptop.project.glob("ec2ddp-runs/*/node1/saved-on-sigterm")).read_text() == "1"
     assert not laptop.root(0).exists()
@@ -111,11 +113,15 @@ def test_python_api_tears_down_and_keeps_the_results(laptop, monkeypatch):
     job = ec2ddp.Job("saver.py", args=("2",), launcher="direct")
     with pytest.raises(ZeroDivisionError), ec2ddp.up(ec2ddp.ClusterSpec(nodes=2, local=True)) as cluster:
         [run] = cluster.train(job)
-        assert cluster.execute(["false"]) == {"node0": 1, "node1": 1}
+        with ec2ddp.connect() as again:
+            assert again.execute(["false"]) == {"node0": 1, "node1": 1}
+        assert cluster.runs() == [run]
         raise ZeroDivisionError
     assert (run.state, run.exit_code, run.nodes) == ("succeeded", 0, 2)
     assert (laptop.project / "ec2ddp-runs" / run.id / "node0/ckpt/last.pt").exists()
     assert not laptop.root(0).exists()
+    assert ec2ddp.down().removed == []
+    assert ec2ddp.estimate(ec2ddp.ClusterSpec(nodes=2), offline=True).hourly_usd > 1
     assert all(getattr(ec2ddp, name) for name in ec2ddp.__all__)
 
 
@@ -125,3 +131,12 @@ def test_doctor_names_a_node_whose_address_has_changed(two_nodes):
     result = two_nodes.ec2ddp("doctor", check=False)
     assert result.returncode == 1
     assert "node0: no interface has the address 127.0.0.9" in result.stdout
+
+
+def test_run_finishes_the_job_when_its_output_is_piped_to_head(laptop):
+    job = ["saver.py", "--launcher", "direct", "--env", "STEP_S=0.2", "--", 5]
+    process = laptop.start("run", "--local", *job)
+    read_until(process, "step 1")
+    process.stdout.close()
+    assert process.wait(60) == 0
+    assert "step 5" in next(laptop.project.glob("ec2ddp-runs/*/node0.log")).read_text()

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import json
 import os
 import sys
 import threading
@@ -107,6 +108,9 @@ def test_pushed_data_appears_in_each_run_and_is_not_an_output(two_nodes, tmp_pat
     (two_nodes.project / "data/own.txt").write_text("own")
     two_nodes.ec2ddp("push", tmp_path / "images", "data/train")
     two_nodes.ec2ddp("push", tmp_path / "labels", "data/labels.csv")
+    assert json.loads(two_nodes.ec2ddp("push", "data/own.txt", "--json").stdout) == {
+        "destination": "data/own.txt"
+    }
     assert "Pushing 0 B" in two_nodes.ec2ddp("push", tmp_path / "images", "data/train").stderr
     (tmp_path / "labels").unlink()
     names = ["train/a/1.txt", "train/link.txt", "labels.csv", "own.txt"]

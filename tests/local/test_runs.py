@@ -217,3 +217,20 @@ def test_spawned_workers_get_their_grace(two_nodes):
     two_nodes.ec2ddp("stop")
     assert process.stdout.read().count("saved") == 2
     assert process.wait(30) == 1
+
+
+def test_a_resumed_run_is_not_charged_for_its_pause(two_nodes):
+    run_id = two_nodes.direct("count.py", "--checkpoint", "mistyped.pt", "--detach").stdout.strip()
+    wait_until(lambda: "count 1" in two_nodes.ec2ddp("logs", "--node", 1).stdout)
+    two_nodes.ec2ddp("stop")
+    [stopped] = two_nodes.runs()
+    for node in (0, 1):
+        (two_nodes.work(node, run_id) / "finish").touch()
+    asked = time.time()
+    assert "no node has mistyped.pt" in two_nodes.ec2ddp("resume", run_id[-4:]).stdout
+    [run] = two_nodes.runs()
+    assert (run["state"], run["started"]) == ("succeeded", stopped["started"])
+    assert asked - stopped["ended"] < run["paused_s"] < run["ended"] - stopped["ended"]
+    two_nodes.ec2ddp("fetch")
+    [reported] = json.loads(two_nodes.ec2ddp("report", run_id[-4:], "--json").stdout)["runs"]
+    assert reported["duration_seconds"] == pytest.approx(run["ended"] - run["started"] - run["paused_s"])

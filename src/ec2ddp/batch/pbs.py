@@ -67,7 +67,7 @@ class Pbs:
 
     def submit(self, login: Login, folder: str, resources: Resources) -> str:
         script = f"cd {shell.quote(folder)} && qsub -o job.out job.sh"
-        answer = login.text(script, "qsub rejected the job. `ec2ddp queue nodes` shows what there is.")
+        answer = login.text(script, "qsub rejected the job. See `ec2ddp queue queues` and `queue nodes`.")
         if not (job_id := re.search(r"^\d+(\[\])?(\.\S+)?$", answer, re.MULTILINE)):
             raise HostError(login.label, f"qsub named no job. Check `ec2ddp queue`. It said: {answer}")
         return job_id[0]

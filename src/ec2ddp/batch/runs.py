@@ -164,7 +164,7 @@ def fetch(run: Submitted, to: Path, console: Console) -> Path:
     listed = login.read(f"cd {folder}/work && {{ {LIST_FILES} || [[ ! -e ../ended ]]; }}", missing)
     entries = [entry.split(b" ", 2) for entry in listed.split(b"\0")[:-1] if entry not in deployed]
     size = format_size(sum(int(entry[0]) for entry in entries))
-    console.say(f"Fetching {count(len(entries), 'file')} ({size}) of {run.id}, which is {status.state}")
+    console.say(f"Fetching {count(len(entries), 'file')} ({size}) of {run.id} ({status.state})")
     logs = login.text(f"cd {folder} && find . -maxdepth 1 -name 'node*.log' -o -name 'job.*'", missing)
     login.download(run.folder, [name[2:] for name in logs.split() if name != "./job.sh"], target)
     login.download(f"{run.folder}/work", [os.fsdecode(entry[2]) for entry in entries], target / "node0")
@@ -268,5 +268,8 @@ def _conclude(login: Login, run: Submitted, status: Status, console: Console) ->
         "stopped": "was stopped",
         "interrupted": "was interrupted: by its walltime, a lost node or a cancel from elsewhere",
     }
+    if status.state == "interrupted" and not status.started:
+        unseen = f"never started. It was cancelled, or the nodes cannot see {run.folder} (see --workdir)"
+        endings["interrupted"] = unseen
     console.say(f"{run.id} {endings[status.state]}.")
     return status.exit_code or 1

@@ -66,7 +66,7 @@ class Slurm:
             'for name in "${!SLURM_@}"; do [[ $name = SLURM_@(CONF*|JWT|CLUSTERS) ]] || unset "$name"; done; '
             f"cd {shell.quote(folder)} && sbatch --parsable --output=job.out job.sh"
         )
-        answer = login.text(script, "sbatch rejected the job. `ec2ddp queue nodes` shows what there is.")
+        answer = login.text(script, "sbatch rejected the job. See `ec2ddp queue queues` and `queue nodes`.")
         if not (job_id := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
             raise HostError(login.label, f"sbatch named no job. Check `ec2ddp queue`. It said: {answer}")
         return job_id[1]

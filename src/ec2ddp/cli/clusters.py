@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,10 +12,6 @@ from ec2ddp.cli.output import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.spec import ClusterSpec, Target
-from ec2ddp.units import format_spent
-
-if TYPE_CHECKING:
-    from ec2ddp.lifecycle import Removal
 
 
 def register(app: typer.Typer) -> None:
@@ -52,16 +48,7 @@ def down(target: Target, console: Console, dry_run: DryRun = False) -> None:
     if console.json:
         print_json({**asdict(removal), "logs": removal.logs and str(removal.logs), "dry_run": dry_run})
     elif removal.removed and not dry_run:
-        print(describe_removal(removal))
-
-
-def describe_removal(removal: "Removal") -> str:
-    cost = (
-        ""
-        if removal.spent_usd == 0
-        else f" It cost {format_spent(removal.spent_usd, removal.spent_is_bound)}."
-    )
-    return f"Cluster {removal.name!r} is gone.{cost}"
+        print(removal)
 
 
 @with_groups(target=TARGET, console=CONSOLE)
@@ -98,7 +85,8 @@ def status(
         if watch:
             raise
         cluster = None
-        console.say(str(absence))
+        if not submitted:
+            console.say(str(absence))
     rows = [
         *map(views.run_document, runs),
         *map(views.submitted_document, submitted, batch.statuses(submitted)),

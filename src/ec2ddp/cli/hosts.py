@@ -109,7 +109,7 @@ def push(
     console: Console,
     destination: Annotated[
         str | None,
-        typer.Argument(metavar="[DEST]", help="As the script sees it. Default: the source's name."),
+        typer.Argument(metavar="[DEST]", help="As the script sees it. Default: as it is here."),
     ] = None,
 ) -> None:
     """Copy data to every node. Only what has changed is sent."""

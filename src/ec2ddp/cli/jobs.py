@@ -1,15 +1,14 @@
 """Commands about runs: train, run, resume, logs, stop and fetch."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ec2ddp.cli.clusters import describe_removal, print_requests
+from ec2ddp.cli.clusters import print_requests
 from ec2ddp.cli.options import CLUSTER, CONSOLE, JOB, TARGET, DryRun, JobCommand, RunId, with_groups
 from ec2ddp.cli.output import print_json
 from ec2ddp.console import Console
@@ -69,7 +68,7 @@ def _print_plans(live: "LiveCluster", job: Job, console: Console) -> None:
         print_json({"plans": [asdict(plan) for plan, _ in plans]})
     else:
         text = "\n\n".join(planning.as_shell(plan, node) for plan, node in plans)
-        console.output(os.fsencode(text + "\n"))
+        console.output(f"{text}\n".encode(errors="surrogateescape"))
 
 
 def _attend(live: "LiveCluster", ids: list[str], target: Target, console: Console, detach: bool) -> None:
@@ -120,8 +119,7 @@ def run(
     if dry_run:
         starting.scan(job, console)
         return print_requests(spec, target, console)
-    results, removal = api.run(spec, job, target, console, to)
-    console.say(describe_removal(removal))
+    results, removal = api.run(spec, job, target, replace(console, outlives_pipe=True), to)
     for result in results:
         _announced(result, console)
     return _conclude(results, console, spent_usd=removal.spent_usd, folder=str(to))
@@ -132,6 +130,8 @@ def resume(target: Target, console: Console, run_id: RunId = None, detach: Detac
     """Go on with a run from its checkpoint. Lost or stopped hosts are brought back first."""
     from ec2ddp import api
 
+    if _submitted(run_id, target):
+        raise UsageError("A scheduler's run is not resumed. Submit it again: it takes over the checkpoint.")
     with api.connect(target, console) as live:
         _attend(live, live.resume(run_id), target, console, detach)
 

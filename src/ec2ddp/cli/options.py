@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from ec2ddp import config
 from ec2ddp.console import Console
-from ec2ddp.errors import SettingError
+from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.job import LAUNCHERS, TRAINERS, Job
 from ec2ddp.spec import DEFAULT_IDLE, DEFAULT_TTL, ClusterSpec, Target
 
@@ -66,7 +66,16 @@ class JobCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         script_args = args[cut + 1 :]
-        rest = super().parse_args(ctx, args[:cut])
+        try:
+            rest = super().parse_args(ctx, args[:cut])
+        except Exception as error:  # typer does not export click's NoSuchOption.
+            if type(error).__name__ != "NoSuchOption":
+                raise
+            name = vars(error)["option_name"]
+            hint = "Arguments for the script go after `--`."
+            if name[2:].replace("-", "_") in CLUSTER.flags:
+                hint = f"{name} belongs to `ec2ddp up`. {hint}"
+            raise UsageError(f"{vars(error)['message']}. {hint}") from None
         words = list(ctx.params.get("words") or ())
         # The first word is the script, and an empty one stands for "the config's, or -m".
         ctx.params["words"] = [*(["", *words] if ctx.params.get("module") else words or [""]), *script_args]

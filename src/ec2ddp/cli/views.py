@@ -124,5 +124,8 @@ def outcome(run: RunInfo) -> str:
     lines = [f"Run {run.id} {verb} after {took}" + ("." if run.state == "stopped" else f": {run.reason}")]
     lines += [f"  | {line}" for line in (run.tail or "").splitlines()]
     if run.state != "failed":
-        lines.append(f"`ec2ddp resume {run.id}` goes on from its checkpoint.")
+        does = (
+            "goes on from its checkpoint" if run.lineage else "starts it over, since it has no --checkpoint"
+        )
+        lines.append(f"`ec2ddp resume {run.id}` {does}.")
     return "\n".join(lines)

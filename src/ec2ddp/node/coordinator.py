@@ -13,6 +13,7 @@ from .paths import RunPaths
 from .plan import Plan
 from .wire import Wire
 
+BEAT_S = 0.5
 JOIN_WAIT_S = 7
 # Lets the rank that failed first finish its traceback before anything is signalled.
 SETTLE_S = 0.5
@@ -68,14 +69,22 @@ class Coordinator:
                 message = wire.receive_message()
                 if message["event"] == "beat":
                     self._quiet_s[node] = message["quiet_s"]
-                    wire.tick()
                 else:
                     self._events.put((node, message))
         del self._wires[node]
         self._events.put((node, {"event": "lost"}))
 
     def start(self) -> None:
-        threading.Thread(target=self._conduct, daemon=True).start()
+        for loop in (self._conduct, self._beat):
+            threading.Thread(target=loop, daemon=True).start()
+
+    def _beat(self) -> None:
+        """TCP notices a vanished node only while it has something to deliver there."""
+        while True:
+            for wire in list(self._wires.values()):
+                with contextlib.suppress(OSError):
+                    wire.tick()
+            time.sleep(BEAT_S)
 
     def _conduct(self) -> None:
         try:
@@ -129,6 +138,7 @@ class Coordinator:
         waiting, outcome = set(self._wires), ended.outcome
         reports: list[dict[str, Any]] = []
         torn_at: list[int] = []
+        saved = False
         while waiting and time.monotonic() < deadline:
             try:
                 node, message = self._next_event(0.2)
@@ -141,6 +151,7 @@ class Coordinator:
             if message.get("event") == "halt":
                 waiting.discard(node)
                 reports += [{**report, "node": node} for report in message["result"]["reports"]]
+                saved |= message["result"]["saved"]
                 if (age_ns := message["result"]["torn_age_ns"]) is not None:
                     torn_at.append(time.monotonic_ns() - age_ns)
         reports.sort(key=lambda report: report["node"] != self._first_to_fail)
@@ -150,6 +161,10 @@ class Coordinator:
                 verdict.first_real_error(reports)
                 if reports
                 else failed(None, "no node could say why it failed")
+            )
+        if self._plan.job["checkpoint"] and reports and not saved and not outcome.get("lost"):
+            self._broadcast(
+                "note", text=f"warning: no node has {self._plan.checkpoint}. Is --checkpoint right?"
             )
         if torn_at and outcome["state"] != "succeeded":
             # Every node goes back, or one's shard would be a step ahead of another's.

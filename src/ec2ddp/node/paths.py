@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
+
+# The version of a run's plan and state.
+FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Root:
+class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent's start-up.
     """Everything that ec2ddp keeps on one host."""
 
     path: str

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from .paths import FORMAT
 from .wire import NodeError
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from typing import Any
 
 from . import files, locks
-from .paths import Root, RunPaths
-from .plan import FORMAT
+from .paths import FORMAT, Root, RunPaths
 from .wire import NodeError
 
 ACTIVE = ("queued", "running")
@@ -21,7 +21,10 @@ def read_state(paths: RunPaths) -> dict[str, Any]:
 
 def begin(paths: RunPaths, queued: bool) -> None:
     """A resumed run forgets how it ended, but not when it began."""
-    times = {key: read_state(paths).get(key) for key in ("started", "linked")}
+    before = describe(paths) or {}
+    times = {key: before.get(key) for key in ("started", "linked")}
+    if before.get("started"):
+        times["paused_s"] = before.get("paused_s", 0) + time.time() - (before.get("ended") or time.time())
     files.write_json(paths.state, {"format": FORMAT, "state": "queued" if queued else "running", **times})
 
 

@@ -24,7 +24,6 @@ from .plan import Plan, plan_from_record
 from .wire import NodeError, Wire, dial, listen
 from .workload import Workload
 
-BEAT_S = 0.5
 CONNECT_WAIT_S = 6
 # The kernel acknowledges even when a node is too busy to answer, so only a vanished one exceeds this.
 UNACKNOWLEDGED_MS = 5000
@@ -112,7 +111,7 @@ class Runner:
                 if not told and (why := files.read_json(self._paths.stop)):
                     head.send({"event": "stop", "why": why})
                     told = True
-                time.sleep(BEAT_S)
+                time.sleep(coordinator.BEAT_S)
 
     def _answer(self, head: Wire, step: str, work: Callable[..., Any], arguments: dict[str, Any]) -> None:
         order = arguments.pop("order")
@@ -175,7 +174,8 @@ class Runner:
         if self._keeper:
             self._keeper.watch(False)
             torn_age_ns = self._keeper.torn_age_ns()
-        return {"reports": reports, "torn_age_ns": torn_age_ns}
+        saved = self._plan.checkpoint and os.path.exists(self._paths.checkpoint(self._plan.checkpoint))
+        return {"reports": reports, "torn_age_ns": torn_age_ns, "saved": bool(saved)}
 
     def _roll_back(self, torn_age_ns: int) -> None:
         assert self._keeper

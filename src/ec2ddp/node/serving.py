@@ -5,17 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import traceback
-from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 from . import files
 from .paths import Root
 from .wire import TICK_S, NodeError, Wire, dial, listen
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(NamedTuple):
     """An operation's first argument: whom it answers, and for which root."""
 
     wire: Wire
@@ -43,6 +40,8 @@ def explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    import traceback
+
     return f"ec2ddp has a bug, please report it.\n{traceback.format_exc()}"
 
 

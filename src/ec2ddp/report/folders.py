@@ -9,6 +9,7 @@ from typing import Any
 
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.job import abbreviates
 from ec2ddp.report.curves import Metrics, finite, no_metrics, read_metrics
 from ec2ddp.units import format_size
 
@@ -90,6 +91,7 @@ def find(names: Sequence[str], root: Path) -> list[Path]:
         path = Path(name)
         matches = [folder for folder in known if name in (folder.name, _record(folder)[0].get("sweep"))]
         matches = matches or ([path] if _is_run(path) else _runs_in(path))
+        matches = matches or [folder for folder in known if abbreviates(name, folder.name)]
         if not matches:
             raise UsageError(
                 f"{name!r} is not a run or sweep in {root}, nor a folder with run.json or metrics.jsonl. "
@@ -129,6 +131,7 @@ def read_run(folder: Path, console: Console) -> Run:
     record, record_note = _record(folder)
     metrics, metrics_note = _metrics(folder, console)
     started, ended = finite(record.get("started")), finite(record.get("ended"))
+    paused_s = finite(record.get("paused_s")) or 0
     args, params, pace = record.get("args"), record.get("params"), metrics.pace.mean()
     summary = Summary(
         id=str(record.get("id") or folder.resolve().name),
@@ -146,7 +149,7 @@ def read_run(folder: Path, console: Console) -> Run:
         samples_per_second=1 / pace if pace else None,
         bytes_sent=_whole(metrics.latest.get("bytes_sent")),
         disagreement=metrics.latest.get("disagreement"),
-        duration_seconds=None if started is None or ended is None else max(0, ended - started),
+        duration_seconds=None if started is None or ended is None else max(0, ended - started - paused_s),
         hourly_usd=finite(record.get("hourly_usd")),
         cost_usd=finite(record.get("cost_usd")),
         folder=str(folder),

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ec2ddp.node.wire import SILENCE_S
 from tests.lab.ec2.clusters import launches, status, up, work
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, copy_jobs, read_until
@@ -59,7 +60,8 @@ def test_a_vanished_node_ends_the_run_on_the_other_without_the_laptop(lab, lost)
     [survivor] = [hosts[name] for name in ("node0", "node1") if name != lost]
     wait_until(lambda: "count 1" in survivor.path(work(run_id)).with_name("log").read_text())
     hosts[lost].vanish()
-    wait_until(lambda: survivor.run("pgrep -f '[c]ount.py'", check=False).returncode == 1)
+    # The wait is too short for the fallback of a silent connection.
+    wait_until(lambda: survivor.run("pgrep -f '[c]ount.py'", check=False).returncode == 1, SILENCE_S - 8)
     assert_refused(
         lab.ec2ddp("logs", "--follow", check=False), 1, "was interrupted", f"{lost} was lost", "resume"
     )

@@ -79,21 +79,19 @@ class Ec2Change:
                 f"{record.disk} GB",
                 *(["EFA"] if record.efa else []),
             ]
-            lines.append(
-                f"  create  {len(p.missing_ranks)} x {kind} ({', '.join(parts)}), {option.image.name}"
-            )
+            lines.append(f"  create  {len(p.missing_ranks)} x {kind} ({', '.join(parts)}), from")
+            lines.append(f"    {option.image.name}")
             lines += [
                 f"  or else {other.instance_type}, at {format_usd(meter.full_rate(other))}/h in all"
                 for other in (fallback.record for fallback in p.options[1:])
             ]
         if p.bastion_image:
             image = p.bastion_image.name.rpartition("/")[2]
-            lines.append(f"  create  bastion {record.bastion_type} ({BASTION_DISK_GB} GB), {image}")
+            lines.append(f"  create  bastion {record.bastion_type} ({BASTION_DISK_GB} GB), from\n    {image}")
         if not self._before:
             placement = ", a placement group" if record.placement_group else ""
-            lines.append(
-                f"  create  a key pair{placement} and 2 security groups, with SSH from {p.ssh_cidr} alone"
-            )
+            lines.append(f"  create  a key pair{placement} and 2 security groups")
+            lines.append(f"  allow   SSH from {p.ssh_cidr} alone")
         for verb, group in (("start ", p.to_start), ("remove", p.to_remove)):
             lines += [f"  {verb}  {', '.join(instance.host.name for instance in group)}"] if group else []
         if not self.question:

@@ -112,11 +112,11 @@ class LiveCluster:
         """`start`, then `wait` for each run."""
         return [self.wait(run_id) for run_id in self.start(job)]
 
-    def wait(self, run_id: str, replace_lost: bool = True) -> RunInfo:
+    def wait(self, run_id: str) -> RunInfo:
         """Print a run's output until it ends. A lost spot node is replaced, and the run goes on."""
         for replacements in range(MAX_REPLACEMENTS + 1):
-            run = self._follow(run_id)
-            if not (run.lost and self.info.spot and replace_lost) or replacements == MAX_REPLACEMENTS:
+            run = self._follow(run_id, [node.name for node in self.info.nodes])
+            if not (run.lost and self.info.spot) or replacements == MAX_REPLACEMENTS:
                 break
             self._console.say(f"Run {run_id} was interrupted: {run.reason}. Replacing it.")
             lifecycle.replace_lost(self._target, run, self.info.deadline, self._console)
@@ -127,8 +127,7 @@ class LiveCluster:
             self._resume([run_id, *rest])
         return run
 
-    def _follow(self, run_id: str, node: str | None = None, rank: int | None = None) -> RunInfo:
-        names = [node] if node else [host.name for host in self.info.nodes]
+    def _follow(self, run_id: str, names: Sequence[str], rank: int | None = None) -> RunInfo:
         offsets = self._log_offsets.pop(run_id, None)
         run = runs.Follower(self._session, run_id, self._console, names, rank, offsets).follow()
         if run:
@@ -151,25 +150,19 @@ class LiveCluster:
         rank: int | None = None,
     ) -> list[RunInfo]:
         """Print the log of a run or a sweep, by default the latest, and return how its runs stand."""
-        selected = self.runs(run_id) if run_id else runs.select(self.runs(), None)
         shown = []
-        for run in selected:
+        for run in runs.select(self.runs(), run_id):
             names = [host.name for host in self.info.nodes[: run.nodes]]
-            if rank is not None and not 0 <= rank < run.nodes * run.nproc:
-                raise UsageError(f"Run {run.id} has ranks 0 to {run.nodes * run.nproc - 1}.")
-            only = (
-                self.info.host(node).name
-                if node
-                else None
-                if rank is None
-                else clusters.node_name(rank // run.nproc)
-            )
+            if rank is not None:
+                if not 0 <= rank < run.nodes * run.nproc:
+                    raise UsageError(f"Run {run.id} has ranks 0 to {run.nodes * run.nproc - 1}.")
+                names = [clusters.node_name(rank // run.nproc)]
+            if node:
+                names = [self.info.host(node).name]
             if follow and run.active:
-                run = self._follow(run.id, only, rank)
+                run = self._follow(run.id, names, rank)
             else:
-                runs.Follower(
-                    self._session, run.id, self._console, [only] if only else names, rank
-                ).print_so_far()
+                runs.Follower(self._session, run.id, self._console, names, rank).print_so_far()
             shown.append(run)
         return shown
 

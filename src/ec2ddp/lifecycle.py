@@ -2,11 +2,11 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from ec2ddp import cluster as clusters
 from ec2ddp import fetching, parallel, providers, runs, sshfiles, state, transfer
@@ -23,8 +23,6 @@ SSH_WAIT_S = 1500
 REPLACEMENT_WAIT_S = 1800
 ASK_PROVIDER_EVERY_S = 5
 REPORT_EVERY_S = 30
-
-Result = TypeVar("Result")
 
 
 def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provider, Change]:
@@ -59,11 +57,9 @@ def _apply(provider: Provider, change: Change, console: Console) -> Cluster:
         if change.earlier_deadline:  # First, so that a budget holds even if this command is killed.
             _retell_limits(provider, change.earlier_deadline)
         with change.apply() as cluster:
-            return (
-                _settle_ec2(cluster, provider, change, console)
-                if cluster.provider == "ec2"
-                else _adopt(cluster, console)
-            )
+            if cluster.provider == "ec2":
+                return _settle_ec2(cluster, provider, change, console)
+            return _adopt(cluster, console)
     except BaseException:
         if change.existed and change.question:
             _retell_limits(provider, None)
@@ -133,30 +129,33 @@ def _settle_ec2(cluster: Cluster, provider: Provider, change: Change, console: C
 def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> None:
     """A running instance refuses connections, and then the key, until its first boot is far enough."""
     cluster, started = session.cluster, time.monotonic()
-    waiting = {host.name for host in cluster.hosts}
+    waiting, abandoned = {host.name for host in cluster.hosts}, threading.Event()
 
-    def until_it_answers(connect: Callable[[], Result]) -> Result:
+    def until_it_answers(connect: Callable[[], object], worth_repeating: Callable[[], bool]) -> None:
         while True:
             try:
-                return connect()
+                connect()
+                return
             except UnreachableError as error:
                 waited = time.monotonic() - started
-                if not waiting or waited > SSH_WAIT_S:
+                if abandoned.is_set() or waited > SSH_WAIT_S:
                     problem = f"no answer after {format_duration(waited)}: {error.problem}"
                     raise HostError(error.host, problem) from None
+                if not worth_repeating():
+                    raise
             time.sleep(0.2 if waited < 20 else 1)
 
     def greet(host: Host) -> None:
-        until_it_answers(lambda: session.agent(host))
+        until_it_answers(lambda: session.agent(host), lambda: session.has_door)
         tell_limits(session, [host])  # At once: a restarted host waits only so long for a new deadline.
         waiting.discard(host.name)
         console.say(f"{host.name}: ready at {host.public_address if host == cluster.door else host.address}")
 
-    def connect_all() -> None:
-        until_it_answers(session.open)
-        session.each(cluster.hosts, greet)
+    def greet_all() -> None:
+        session.close()  # The connection to the door may have dropped meanwhile.
+        session.open().each(cluster.hosts, greet)
 
-    done, reported = parallel.background(connect_all), started
+    done, reported = parallel.background(until_it_answers, greet_all, lambda: True), started
     try:
         while not parallel.is_done_within(done, ASK_PROVIDER_EVERY_S):
             provider.check_alive(cluster)
@@ -165,7 +164,7 @@ def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> Non
                 console.say(f"Waiting for SSH on {', '.join(sorted(waiting)[:8])}")
         done.result()
     finally:
-        waiting.clear()
+        abandoned.set()
 
 
 def tell_limits(session: Session, hosts: Sequence[Host]) -> None:

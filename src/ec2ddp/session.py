@@ -46,6 +46,10 @@ class Session:
     def preferred_python(self) -> str | None:
         return sys.executable if self.cluster.provider == "local" else None
 
+    @property
+    def has_door(self) -> bool:
+        return bool(self._tunnel and self._tunnel.is_alive)
+
     def open(self) -> "Session":
         """Log in to the door, if there is one. This may bring `cluster` up to date."""
         if self.cluster.provider != "ec2" or self._tunnel:

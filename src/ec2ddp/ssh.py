@@ -86,6 +86,10 @@ class Tunnel:
         self._door = self._connections[door.name].transport
         self._door.set_keepalive(KEEPALIVE_S)
 
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._door.is_active())
+
     def start(self, host: Host, command: str) -> paramiko.Channel:
         """Run a command. The channel is its stdin and stdout."""
         try:

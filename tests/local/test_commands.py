@@ -1,11 +1,13 @@
 """The command line's contract, with no AWS account."""
 
 import json
+import os
 import signal
 
 import pytest
 
 import ec2ddp
+from tests.lab.ec2.policy import ACTIONS
 from tests.reading import assert_refused, read_until
 
 
@@ -108,7 +110,7 @@ def test_exec(two_nodes):
 
 
 def test_python_api_tears_down_and_keeps_the_results(laptop, monkeypatch):
-    monkeypatch.setenv("EC2DDP_HOME", str(laptop.state_dir))
+    monkeypatch.setattr(os, "environ", laptop.env)
     monkeypatch.chdir(laptop.project)
     job = ec2ddp.Job("saver.py", args=("2",), launcher="direct")
     with pytest.raises(ZeroDivisionError), ec2ddp.up(ec2ddp.ClusterSpec(nodes=2, local=True)) as cluster:
@@ -140,3 +142,11 @@ def test_run_finishes_the_job_when_its_output_is_piped_to_head(laptop):
     process.stdout.close()
     assert process.wait(60) == 0
     assert "step 5" in next(laptop.project.glob("ec2ddp-runs/*/node0.log")).read_text()
+
+
+def test_iam_policy_adds_a_role_only_when_asked(laptop):
+    plain, with_role = (
+        json.loads(laptop.ec2ddp("iam-policy", *args).stdout) for args in ([], ["--pass-role", "arn:r"])
+    )
+    assert {action for statement in plain["Statement"] for action in statement["Action"]} == ACTIONS
+    assert [s["Resource"] for s in with_role["Statement"] if s not in plain["Statement"]] == ["arn:r"]

@@ -173,7 +173,8 @@ def test_a_sweep_takes_turns_without_the_command(two_nodes):
         [f"--out=run-{lr}", "--batch-size", size] for lr in ("0.1", "0.01") for size in ("32", "64")
     ]
     assert len(two_nodes.ec2ddp("fetch", started.stdout.strip()).stdout.splitlines()) == 4
-    assert "0.01" in two_nodes.ec2ddp("report").stdout
+    assert "0.01" in two_nodes.ec2ddp("report", "--name", "default").stdout
+    assert_refused(two_nodes.ec2ddp("report", "--name", "other", check=False), 1, "no runs")
 
 
 def test_stopping_a_sweep_starts_none_of_its_queue(two_nodes):

@@ -146,9 +146,10 @@ def _compare(region: str, console: Console) -> None:
     )
 
 
-@with_groups(target=TARGET)
+@with_groups(target=TARGET, console=CONSOLE)
 def iam_policy(
     target: Target,
+    console: Console,
     role: Annotated[
         str | None,
         typer.Option("--pass-role", metavar="ARN", help="Also allow the role of --instance-profile."),

@@ -23,13 +23,16 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Also write a page with curves and costs.")
     ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="This cluster's runs alone.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare fetched runs: loss, accuracy, throughput and cost."""
     from ec2ddp.report import folders, page, table
 
     console = Console()
-    found = [folders.read_run(folder, console) for folder in folders.find(runs or [], root)]
+    found = [folders.read_run(folder, console) for folder in folders.find(runs or [], root, name)]
     if html:
         try:
             html.parent.mkdir(parents=True, exist_ok=True)

@@ -85,6 +85,7 @@ class Runner:
             if step == "finish":
                 outcome: coordinator.Outcome = order["outcome"]
                 return outcome
+            # Any other step is carried out by the method of its name.
             if step == "note":
                 if self._coordinator:
                     self._logbook.note(order["text"])

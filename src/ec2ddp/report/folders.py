@@ -81,9 +81,9 @@ def _runs_in(root: Path) -> list[Path]:
     return sorted(folders, key=lambda folder: finite(_record(folder)[0].get("started")) or 0)
 
 
-def find(names: Sequence[str], root: Path) -> list[Path]:
+def find(names: Sequence[str], root: Path, cluster: str | None = None) -> list[Path]:
     """The folders meant by run ids, sweep ids and paths; with no names, all under `root`."""
-    known = _runs_in(root)
+    known = [folder for folder in _runs_in(root) if cluster in (None, _record(folder)[0].get("cluster"))]
     if not names and not known:
         raise Ec2ddpError(f"There are no runs in {root}. Bring one back with `ec2ddp fetch`, or give --from.")
     found = [] if names else known

@@ -128,3 +128,17 @@ def test_people_in_one_account_keep_their_own_default_clusters(lab):
     assert (found["region"], found["owner"], found["state"]) == ("us-east-1", "alice/root", "running")
     lab.ec2ddp("down", "--yes", "--region", "us-east-1", "--owner", "alice/root")
     assert lab.inventory() == EMPTY
+
+
+def test_up_survives_a_dropped_connection_while_a_node_is_slow(lab):
+    up(lab)
+    lab.break_sshd()
+    process = lab.start_ec2ddp("up", "--nodes", 2, "--yes")
+    while "node0: ready" not in (line := process.stderr.readline()):
+        assert line
+    lab.cut_laptop()
+    lab.restore_laptop()
+    lab.break_sshd(False)
+    lab.host(lab.instances()[-1]["InstanceId"]).reboot()
+    assert "node1: ready" in process.stderr.read()
+    assert process.wait(60) == 0

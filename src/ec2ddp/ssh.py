@@ -16,7 +16,7 @@ from ec2ddp.errors import Ec2ddpError, HostKeyError, UnreachableError
 HANDSHAKE_WAIT_S = 60
 # Some instance types forget a TCP connection after 350 idle seconds.
 KEEPALIVE_S = 20
-WINDOW_BYTES = 8 << 20
+WINDOW_BYTES = 4 << 20
 
 # Without a handler, paramiko prints a traceback for each host that is still booting.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -38,16 +38,24 @@ class _RememberedKey(paramiko.MissingHostKeyPolicy):
             )
 
 
-class _Forwarded:
-    """A channel through the door. Once the door is gone, closing one raises in a thread of paramiko's."""
+class _Channel:
+    """A paramiko channel, less two of its quirks."""
 
     def __init__(self, channel: paramiko.Channel) -> None:
         self._channel = channel
+        self._unread = memoryview(b"")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._channel, name)
 
+    def recv(self, size: int) -> bytes:
+        # paramiko moves all that it has buffered at every read, so it is emptied in one.
+        unread = self._unread or memoryview(self._channel.recv(2 * WINDOW_BYTES))
+        self._unread = unread[size:]
+        return bytes(unread[:size])
+
     def close(self) -> None:
+        # Once the door is gone this raises, in a thread of paramiko's that would print it.
         with contextlib.suppress(EOFError, OSError):
             self._channel.close()
 
@@ -90,7 +98,7 @@ class Tunnel:
     def is_alive(self) -> bool:
         return bool(self._door.is_active())
 
-    def start(self, host: Host, command: str) -> paramiko.Channel:
+    def start(self, host: Host, command: str) -> Any:
         """Run a command. The channel is its stdin and stdout."""
         try:
             connection = self._connections.get(host.name)
@@ -98,7 +106,7 @@ class Tunnel:
                 forwarded = self._door.open_channel(
                     "direct-tcpip", (host.address, 22), ("", 0), 2 * WINDOW_BYTES, timeout=2 * self._wait_s
                 )
-                connection = self._connections[host.name] = self._log_in(host, _Forwarded(forwarded))
+                connection = self._connections[host.name] = self._log_in(host, _Channel(forwarded))
             channel: paramiko.Channel = connection.transport.open_session(
                 WINDOW_BYTES, timeout=HANDSHAKE_WAIT_S
             )
@@ -107,7 +115,7 @@ class Tunnel:
             raise UnreachableError(
                 host.name, f"it does not answer on SSH ({error}). `ec2ddp status` shows whether it is up."
             ) from None
-        return channel
+        return _Channel(channel)
 
     def close(self) -> None:
         # Every connection runs inside this socket, and closing them one by one takes a poll each.

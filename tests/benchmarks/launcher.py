@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -25,12 +26,21 @@ dist.init_process_group("gloo")
 torch.set_num_threads(1)
 layers = [torch.nn.Linear(256, 256) for _ in range(4)]
 model, batch = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers)), torch.randn(2048, 256)
-for step in range(-20, 300):
+def clocks():
+    ticks = list(map(int, open("/proc/stat").readline().split()[1:8]))
+    busy = (sum(ticks) - sum(ticks[3:5])) / 100
+    return torch.tensor([time.perf_counter(), time.process_time(), busy], dtype=float)
+for step in range(-10, 100):
     if step == 0:
-        started = time.perf_counter()
+        started = clocks()
     model(batch).sum().backward()
     print("step", step, flush=True)
-print("seconds", time.perf_counter() - started)
+seconds, own, busy = (clocks() - started).split(1)
+dist.all_reduce(own)
+print("seconds", seconds.item(), "others", ((busy - own) / busy).item())
+del model
+dist.barrier()
+dist.destroy_process_group()
 """
 # Run on the laptop: the deploy that `train` makes, with its logins and without them.
 DEPLOY = """
@@ -91,9 +101,9 @@ def by_hand(hosts, script, env=""):
         hosts[f"node{rank}"].popen(f"{launch} --nnodes 2 --node_rank {rank} --master_addr {head} {script}")
         for rank in range(2)
     ]
-    outputs = [process.communicate(timeout=300)[0] for process in started]
-    assert [process.returncode for process in started] == [0, 0]
-    return outputs[0]
+    outputs = [process.communicate(timeout=300) for process in started]
+    assert [process.returncode for process in started] == [0, 0], outputs
+    return outputs[0][0]
 
 
 def train(lab, arguments):
@@ -116,8 +126,12 @@ def train(lab, arguments):
 
 
 def throughput(lab, arguments):
-    def seconds(output):
-        return float(re.search(r"seconds (\S+)", output)[1])
+    others = {"hand": [], "ours": []}
+
+    def seconds(name, output):
+        found = re.search(r"seconds (\S+) others (\S+)", output)
+        others[name].append(100 * float(found[2]))
+        return float(found[1])
 
     hosts = up(lab, "--nodes", 2)
     (lab.home / "throughput.py").write_text(THROUGHPUT)
@@ -125,12 +139,15 @@ def throughput(lab, arguments):
         hosts[node].write("/home/ubuntu/throughput.py", THROUGHPUT)
     took = medians(
         {
-            "hand": lambda: seconds(by_hand(hosts, "throughput.py")),
-            "ours": lambda: seconds(lab.ec2ddp("train", "throughput.py").stdout),
+            "hand": lambda: seconds("hand", by_hand(hosts, "throughput.py")),
+            "ours": lambda: seconds("ours", lab.ec2ddp("train", "throughput.py").stdout),
         },
         7,
     )
-    row("Training steps a second", 300 / took["ours"], "by hand", 300 / took["hand"], at_least=0.99, unit="")
+    row("Training steps a second", 100 / took["ours"], "by hand", 100 / took["hand"], at_least=0.99, unit="")
+    # The machine's speed drifts by more than the target allows, but this share does not depend on it.
+    left = {name: 100 - statistics.median(shares) for name, shares in others.items()}
+    row("The ranks' share of the machine's work", left["ours"], "by hand", left["hand"], unit="%")
 
 
 def deploy(lab, arguments):

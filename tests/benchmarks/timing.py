@@ -1,6 +1,7 @@
 """What the launcher's benchmarks share."""
 
 import statistics
+import sys
 import time
 
 
@@ -13,6 +14,8 @@ def timed(command):
 def medians(contenders, repeats):
     """They take turns, so that a machine which slows down is unfair to none."""
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
+    for name in contenders:
+        print(f"{name}:", *(f"{one[name]:.3g}" for one in rounds), file=sys.stderr)
     return {name: statistics.median(one[name] for one in rounds) for name in contenders}
 
 

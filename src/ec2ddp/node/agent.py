@@ -18,6 +18,8 @@ from .serving import Caller
 from .wire import CHUNK_BYTES, GREETING, NodeError, Wire
 
 STOP_WAIT_S = 90
+# Lines travel in batches: each message costs the node time that the job could use.
+LOG_POLL_S = 0.25
 
 # What `probe` found, for the operations after it, and the runners that await their plans.
 _found: dict[str, Any] = {}
@@ -101,18 +103,16 @@ def read_log(caller: Caller, run: str, offset: int, follow: bool) -> Any:
         return records.describe(paths)
     with open(paths.log, "rb") as log:
         log.seek(min(offset, os.path.getsize(paths.log)))
-        unfinished, quiet_polls = b"", 0
+        unfinished, ended = b"", locks.when_released(paths.lock) if follow else None
         while True:
-            going = follow and locks.is_held(paths.lock)
+            going = ended and not ended.is_set()
             while chunk := log.read(CHUNK_BYTES):
                 lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
                 if newline:
                     caller.wire.send_data(lines + newline)
-                quiet_polls = 0
-            if not going:
+            if not (ended and going):
                 return records.describe(paths)
-            quiet_polls += 1
-            time.sleep(0.02 if quiet_polls < 250 else 0.1)
+            ended.wait(LOG_POLL_S)
 
 
 def stop_runs(caller: Caller, ids: list[str]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
+import threading
 import time
 from typing import IO
 
@@ -33,3 +35,15 @@ def is_held(path: str) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def when_released(path: str) -> threading.Event:
+    released = threading.Event()
+
+    def wait() -> None:
+        with contextlib.suppress(FileNotFoundError), open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        released.set()
+
+    threading.Thread(target=wait, daemon=True).start()
+    return released

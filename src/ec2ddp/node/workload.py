@@ -18,6 +18,10 @@ from .paths import RunPaths
 from .plan import Plan
 from .wire import CHUNK_BYTES, NodeError
 
+# A trickle of output is left to gather in its pipe, which holds 64 kB, and not read write by write.
+TRICKLE_BYTES = 4096
+TRICKLE_PAUSE_S = 0.05
+
 # torchrun and mpirun start this in place of Python (PYTHON_EXEC), which gives each rank a log and an
 # exit status of its own. The trap keeps the shell alive to report when its group is signalled.
 _RANK_HOOK = """#!/bin/sh
@@ -188,8 +192,8 @@ class Workload:
 
     def _pump(self) -> None:
         while True:
-            if self._selector.select(0.2):
-                self._read_ready()
+            if self._selector.select(0.2) and self._read_ready() < TRICKLE_BYTES:
+                time.sleep(TRICKLE_PAUSE_S)
 
     def _drain(self) -> None:
         # Bounded, because an orphan may be writing without pause.
@@ -201,12 +205,14 @@ class Workload:
                 for source in self._rank_sources.values():
                     source.finish()
 
-    def _read_ready(self) -> bool:
+    def _read_ready(self) -> int:
+        """Returns how many bytes there were, with the end of a pipe counting as one."""
+        size = 0
         with self._changed:
-            ready = self._selector.select(0)
-            for key, _ in ready:
+            for key, _ in self._selector.select(0):
                 with contextlib.suppress(BlockingIOError):
                     data = os.read(key.fd, CHUNK_BYTES)
+                    size += len(data) or 1
                     if key.data is None:
                         self._take_events(data)
                     elif data:
@@ -215,7 +221,7 @@ class Workload:
                         key.data.finish()
                         self._selector.unregister(key.fd)
                         os.close(key.fd)
-            return bool(ready)
+        return size
 
     def _take_events(self, data: bytes) -> None:
         *lines, self._event_text = (self._event_text + data).split(b"\n")

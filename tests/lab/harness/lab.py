@@ -309,6 +309,10 @@ class Lab:
         """At most `count` such instances can run in `zone` (a name, or "*" for each); None is no limit."""
         self._ask("account.set", "capacity", (instance_type, zone), count)
 
+    def set_boot_seconds(self, instance_type, seconds):
+        """Keep instances of one type pending for this long, in place of `boot_seconds`."""
+        self._ask("account.set", "boot_seconds_by_type", instance_type, seconds)
+
     def set_quota(self, code, vcpus):
         """Set a vCPU quota such as L-DB2E81BA, in every region. Each starts at 10,000."""
         self._ask("account.set", "quotas", code, vcpus)

@@ -71,6 +71,7 @@ class Account:
             backend.reset()
             self.regions = {name: Region(self, name) for name in REGIONS}
             self.capacity, self.quotas, self.prices, self.spot_prices = {}, {}, {}, {}
+            self.boot_seconds_by_type = {}
             self.images, self.classic, self.doomed = IMAGES, False, 0
             self.addresses_used = Counter()
             self.public_ips = itertools.cycle(map(str, ipaddress.ip_network(PUBLIC).hosts()))

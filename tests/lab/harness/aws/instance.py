@@ -84,7 +84,8 @@ class Instance:
         self.facts.update(LaunchTime=now(), StateReason=None, StateTransitionReason="")
         if self.wants_public_ip:
             self.public_ip = self.public_ip or self.account.new_public_ip()
-        seconds, address = self.account.boot_seconds, self.public_ip
+        seconds = self.account.boot_seconds_by_type.get(self.facts["InstanceType"], self.account.boot_seconds)
+        address = self.public_ip
         if self.account.doomed:
             self.account.doomed -= 1
             self.move(

@@ -16,8 +16,8 @@ from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.job import Job
 from ec2ddp.lifecycle import Removal
-from ec2ddp.project import RESULTS_FOLDER
 from ec2ddp.providers.adopted import AdoptedProvider
+from ec2ddp.results import FOLDER as RESULTS_FOLDER
 from ec2ddp.runs import RunInfo
 from ec2ddp.session import Session
 from ec2ddp.spec import ClusterSpec, Target
@@ -290,7 +290,7 @@ def run(
     to: str | os.PathLike[str] = RESULTS_FOLDER,
 ) -> tuple[list[RunInfo], Removal]:
     """Up, train, fetch and down. The last two happen after a failure or Ctrl-C too."""
-    starting.scan(job, console)  # A mistake in the job is found before anything bills.
+    starting.scan(job).warn_if_big(console)  # A mistake in the job is found before anything bills.
     Path(to).mkdir(parents=True, exist_ok=True)
     cluster = LiveCluster(lifecycle.up(target, spec, console, must_be_new=True), target, console)
     try:

@@ -1,7 +1,8 @@
 """What a cluster costs, line by line. An unknown price stays unknown, and so does any sum that holds it."""
 
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ec2ddp import prices
 from ec2ddp.prices import Price
@@ -10,7 +11,6 @@ HOURS_PER_MONTH = 730
 BASTION_DISK_GB = 30
 DEFAULT_DISK_GB = 100
 DEFAULT_BASTION_TYPE = "t3.xlarge"
-GIVEN = "--price"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,16 @@ class Machine:
     def running_hourly_usd(self) -> float | None:
         """The instance and its public address, which both stop billing when it stops."""
         return self.price.usd + prices.public_address_hour().usd if self.price else None
+
+
+def with_given_price(
+    usd: float | None, node: Price | None, bastion: Price | None, disk: Price | None
+) -> tuple[Price | None, Price | None, Price | None]:
+    """`--price` is a node's. It also stands for an unknown bastion price and includes an unknown disk's."""
+    if not usd:
+        return node, bastion, disk
+    given = Price(usd, "--price", time.strftime("%Y-%m-%d"))
+    return given, bastion or given, disk or replace(given, usd=0.0)
 
 
 def total(amounts: Iterable[float | None]) -> float | None:

@@ -1,8 +1,7 @@
 """Pricing a cluster that does not exist yet: from AWS where it answers, and otherwise from the table."""
 
 import os
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,9 +52,8 @@ def estimate(spec: ClusterSpec, target: Target = Target(), offline: bool = False
         bastion, disk = prices.on_demand(region, bastion_type or ""), prices.gp3_gb_month(region)
     else:
         node, bastion, disk = _live_prices(connect(target, region), node_type, bastion_type, bool(spec.spot))
-    if spec.price:
-        node = Price(spec.price, cost.GIVEN, time.strftime("%Y-%m-%d"))
-        bastion, disk = bastion or node, disk or replace(node, usd=0.0)
+    given, bastion, disk = cost.with_given_price(spec.price, node, bastion, disk)
+    node = node if spec.spot and node else given  # For spot nodes a given price is only the ceiling.
     nodes = cost.Machine(node_type, spec.disk or cost.DEFAULT_DISK_GB, node, disk, bool(spec.spot))
     door = cost.Machine(bastion_type, cost.BASTION_DISK_GB, bastion, disk) if bastion_type else None
     return Estimate(region, cost.itemise(nodes, spec.nodes or 1, door))

@@ -1,24 +1,20 @@
 """Bringing outputs and logs back, and knowing which have not been."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
-from ec2ddp import runs
+from ec2ddp import results, runs
 from ec2ddp.cluster import Host
 from ec2ddp.console import Console, Progress
 from ec2ddp.errors import Ec2ddpError, HostError
 from ec2ddp.node import files
 from ec2ddp.node.wire import NodeError
-from ec2ddp.project import RESULTS_FOLDER
 from ec2ddp.runs import RunInfo
 from ec2ddp.session import Session
 from ec2ddp.units import count, format_size
-
-RUN_FILE_FORMAT = 1
 
 Result = TypeVar("Result")
 
@@ -28,12 +24,7 @@ Source = tuple[Host, Host, Mapping[str, str]]
 
 def fetch(session: Session, run: RunInfo, to: Path, console: Console) -> Path:
     """Copy one run's outputs and logs into `to/RUN`. What is there already is not copied again."""
-    folder = to / run.id
-    folder.mkdir(parents=True, exist_ok=True)
-    if to.name == RESULTS_FOLDER:
-        (to / ".gitignore").write_text("*\n")
-    record = {"format": RUN_FILE_FORMAT, **asdict(run), "cost_usd": run.cost_usd}
-    (folder / "run.json").write_text(json.dumps(record, indent=2))
+    folder = results.begin(to, {**asdict(run), "cost_usd": run.cost_usd})
     fetched, problems = _on_each_source(
         session, run.nodes, lambda source: _fetch_node(session, run, source, folder, console), console
     )
@@ -61,8 +52,8 @@ def _on_each_source(
             continue
         holder, where = found or (node, {})
         sources.setdefault(holder, []).append((node, holder, where))
-    results, errors = session.each_that_answers(sources, lambda holder: list(map(work, sources[holder])))
-    return [result for batch in results.values() for result in batch], list(map(str, errors.values()))
+    answers, errors = session.each_that_answers(sources, lambda holder: list(map(work, sources[holder])))
+    return [result for batch in answers.values() for result in batch], list(map(str, errors.values()))
 
 
 def _fetch_node(
@@ -104,15 +95,20 @@ def _fetch_node(
 def save_log(session: Session, run_id: str, source: Source, folder: Path) -> None:
     node, holder, where = source
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".{node.name}.log{files.PARTIAL}"
-    with draft.open("wb") as log:
+    saved = folder / f"{node.name}.log"
+    size = saved.stat().st_size if saved.exists() else 0
+    # A log only grows, unless its node was replaced by one with an older copy.
+    theirs = size and session.call(holder, "log_checksum", run=run_id, size=size, **where)
+    offset = size if theirs and theirs == files.checksum(str(saved)) else 0
+    target = saved if offset else folder / f".{node.name}.log{files.PARTIAL}"
+    with target.open("ab" if offset else "wb") as log:
         found = session.call(
-            holder, "read_log", on_data=log.write, run=run_id, offset=0, follow=False, **where
+            holder, "read_log", on_data=log.write, run=run_id, offset=offset, follow=False, **where
         )
     if found:
-        draft.replace(folder / f"{node.name}.log")
-    else:
-        draft.unlink()
+        target.replace(saved)
+    elif not offset:
+        target.unlink()
 
 
 def save_logs(session: Session, known: Sequence[RunInfo], folder: Path, console: Console) -> None:

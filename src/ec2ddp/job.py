@@ -193,6 +193,12 @@ class Job:
         usual = ("requirements.txt", "environment.yml", "environment.yaml")
         return next((name for name in usual if (self.folder / name).is_file()), None)
 
+    def processes_on(self, gpus: int) -> int:
+        """How many processes a node with this many GPUs runs."""
+        if self.launch_with == "single":
+            return 1
+        return self.nproc_per_node or gpus or (self.trainer.cpu_processes if self.trainer else 1)
+
     def lineage(self, params: Mapping[str, str]) -> str:
         """Equal for runs that continue each other's checkpoint."""
         args = self.args if self.trainer and self.trainer.args_define_experiment else ()

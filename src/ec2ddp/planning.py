@@ -100,15 +100,11 @@ def _devices(cluster: Cluster, nodes: Sequence[Node]) -> list[list[str]]:
 
 
 def processes_per_node(job: Job, cluster: Cluster, nodes: Sequence[Node]) -> int:
-    if job.launch_with == "single":
-        return 1
     counts = [len(devices) for devices in _devices(cluster, nodes)]
-    if job.nproc_per_node:
-        return job.nproc_per_node
-    if len(set(counts)) > 1:
+    if len(set(counts)) > 1 and not job.nproc_per_node:
         listed = ", ".join(f"{node.host.name} has {n}" for node, n in zip(nodes, counts, strict=True))
         raise Ec2ddpError(f"The nodes differ in GPUs: {listed}. Choose with --nproc-per-node.")
-    return counts[0] or (job.trainer.cpu_processes if job.trainer else 1)
+    return job.processes_on(counts[0])
 
 
 def build_plans(

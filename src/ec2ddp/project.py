@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ec2ddp import state
+from ec2ddp import results, state
+from ec2ddp.console import Console
 from ec2ddp.errors import UsageError
-from ec2ddp.node.files import Listing, signature
+from ec2ddp.node.files import Listing, signature, total_size
+from ec2ddp.units import format_size
 
 IGNORE_FILE = ".ec2ddpignore"
-RESULTS_FOLDER = "ec2ddp-runs"
 MAX_FILES = 200_000
 BIG_UPLOAD_BYTES = 500_000_000
 
 # The folders with credentials matter when the project is a home folder.
-_NEVER = re.compile(rf"(?:^|/)(?:\.git|\.env(?:rc|\.[^/]*)?|\.aws|\.ssh|__pycache__|{RESULTS_FOLDER})(?:/|$)")
+_NEVER = re.compile(rf"(?:^|/)(?:\.git|\.env(?:rc|\.[^/]*)?|\.aws|\.ssh|__pycache__|{results.FOLDER})(?:/|$)")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -29,7 +30,21 @@ class Project:
 
     @property
     def size(self) -> int:
-        return sum(entry[0] for entry in self.files.values())
+        return total_size(self.files)
+
+    def require(self, *names: str | None) -> None:
+        for name in filter(None, names):
+            if os.path.normpath(name) not in self.files:
+                raise UsageError(f"{name} would not be deployed: .gitignore or {IGNORE_FILE} excludes it.")
+
+    def warn_if_big(self, console: Console) -> None:
+        if self.size > BIG_UPLOAD_BYTES:
+            largest = sorted(self.files, key=lambda name: -self.files[name][0])[:3]
+            listed = ", ".join(f"{name} ({format_size(self.files[name][0])})" for name in largest)
+            console.warn(
+                f"the project is {format_size(self.size)}, and each run gets a copy. Largest: {listed}. "
+                f"List data in {IGNORE_FILE}, and send it once: with `ec2ddp push`, or to a shared disk."
+            )
 
 
 def scan(folder: Path) -> Project:

@@ -1,6 +1,5 @@
 """Finding, following and stopping runs. Their state lives on the nodes; this is a viewer."""
 
-import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from ec2ddp.cluster import Host
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError, UnreachableError, UsageError
 from ec2ddp.job import abbreviates
+from ec2ddp.node.logbook import of_rank
 from ec2ddp.node.records import ACTIVE
 from ec2ddp.session import Session
 
@@ -143,7 +143,7 @@ class Follower:
     ) -> None:
         self._session, self._run_id, self._console = session, run_id, console
         self._offsets = {name: (offsets or {}).get(name, 0) for name in nodes}
-        self._of_rank = None if rank is None else re.compile(rb"^\[\w+ rank%d\] .*\n" % rank, re.MULTILINE)
+        self._rank = rank
         self._printing = threading.Lock()
         self._round = 0
         self._heard = time.monotonic()
@@ -220,7 +220,7 @@ class Follower:
         def show(lines: bytes) -> None:
             with self._printing:
                 if this_round == self._round:
-                    self._console.output(b"".join(self._of_rank.findall(lines)) if self._of_rank else lines)
+                    self._console.output(lines if self._rank is None else of_rank(lines, self._rank))
                     self._offsets[name] += len(lines)
                     self._heard = time.monotonic()
 

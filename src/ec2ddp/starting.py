@@ -9,7 +9,7 @@ from typing import Any
 from ec2ddp import parallel, planning, project, runs, transfer
 from ec2ddp.cluster import Host
 from ec2ddp.console import Console
-from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.errors import Ec2ddpError
 from ec2ddp.job import Job, Variant, check_runnable, job_from_record, secret_values, variants
 from ec2ddp.node import files, locks
 from ec2ddp.node.plan import Plan, plan_from_record
@@ -21,23 +21,11 @@ DEPLOY_LOCK_WAIT_S = 3600
 DRY_RUN_PORT = 29500
 
 
-def scan(job: Job, console: Console) -> project.Project:
+def scan(job: Job) -> project.Project:
     """The files to deploy, once it is clear that the job can run from them."""
     check_runnable(job)
     found = project.scan(job.folder)
-    needed = [] if job.module else [os.path.normpath(job.entry[0])]
-    for name in [*needed, *filter(None, [job.requirements_file])]:
-        if os.path.normpath(name) not in found.files:
-            raise UsageError(
-                f"{name} would not be deployed: .gitignore or {project.IGNORE_FILE} excludes it."
-            )
-    if found.size > project.BIG_UPLOAD_BYTES:
-        largest = sorted(found.files, key=lambda name: -found.files[name][0])[:3]
-        listed = ", ".join(f"{name} ({format_size(found.files[name][0])})" for name in largest)
-        console.warn(
-            f"the project is {format_size(found.size)}, and each run gets a copy. Largest: {listed}. "
-            f"List data in {project.IGNORE_FILE}, and send it once with `ec2ddp push`."
-        )
+    found.require(job.script and job.entry[0], job.requirements_file)
     return found
 
 
@@ -76,7 +64,8 @@ def _new_run(session: Session, variant: Variant, digest: str | None, after: Sequ
 
 
 def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, Node]]:
-    found = scan(job, console)
+    found = scan(job)
+    found.warn_if_big(console)
     console.say(
         f"Would deploy {count(len(found.files), 'file')} ({format_size(found.size)}) from {job.folder}"
     )
@@ -96,13 +85,14 @@ def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, No
 def start(session: Session, job: Job, console: Console) -> list[str]:
     """Deploy, and start the job's runs. A sweep's runs queue on the nodes. Returns their ids."""
     check_runnable(job)
-    scanned = parallel.background(scan, job, console)
+    scanned = parallel.background(scan, job)
     digest, wanted = planning.setup_digest(job), variants(job)
     ids = [variant.id for variant in wanted]
     session.open()
     planned = [_new_run(session, variant, digest, ids[:index]) for index, variant in enumerate(wanted)]
     nodes = _checked_nodes(session, planned[0], None, console)
     hosts, found = [node.host for node in nodes], scanned.result()
+    found.warn_if_big(console)
     earlier = runs.list_runs(session, hosts) if job.checkpoint_path and not job.fresh else []
     key = transfer.project_key(found)
     # Held until each run has its copy of the code, which another `train` could otherwise change.

@@ -187,9 +187,7 @@ def _offer(session: Session, host: Host) -> list[object]:
 def _pull(
     session: Session, node: Host, holder: list[object], source: str, listing: Listing, folder: str
 ) -> bool:
-    arrived = session.call(
-        node, "pull", peer=holder, source=source, listing=listing, folder=folder, keep_age=False
-    )
+    arrived = session.call(node, "pull", peer=holder, source=source, listing=listing, folder=folder)
     return arrived is not None and len(arrived) == len(listing)
 
 

@@ -170,6 +170,20 @@ def test_fetch_brings_every_node_s_outputs_and_mends_a_damaged_copy(two_nodes):
     assert copy.read_bytes() == content
 
 
+def test_a_second_fetch_adds_to_a_log_unless_the_copy_differs(two_nodes):
+    run_id = two_nodes.direct("count.py", "--detach").stdout.strip()
+    logs = [two_nodes.root(node) / "runs" / run_id / "log" for node in (0, 1)]
+    wait_until(lambda: all("count 2" in log.read_text() for log in logs))
+    folder = two_nodes.project / two_nodes.ec2ddp("fetch").stdout.strip()
+    copies = [folder / "node0.log", folder / "node1.log"]
+    (folder / "same file").hardlink_to(copies[0])
+    copies[1].write_text(copies[1].read_text().replace("count 1", "count ?"))
+    two_nodes.ec2ddp("stop")
+    two_nodes.ec2ddp("fetch")
+    assert [copy.read_bytes() for copy in copies] == [log.read_bytes() for log in logs]
+    assert copies[0].samefile(folder / "same file")
+
+
 def test_setup_sees_the_data_and_what_the_job_adds_to_it_is_fetched(two_nodes, tmp_path):
     (tmp_path / "real").mkdir()
     (tmp_path / "real/base.txt").write_text("base")

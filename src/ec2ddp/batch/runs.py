@@ -1,19 +1,18 @@
 """Submitted runs: the records kept of them here, and their logs, state and outputs on the cluster."""
 
-import json
 import os
-import re
 import time
 from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ec2ddp import shell, state
+from ec2ddp import results, shell, state
 from ec2ddp.batch.login import Login
 from ec2ddp.batch.scheduler import QueuedJob, named
 from ec2ddp.batch.script import TERMINATED
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
+from ec2ddp.node.logbook import of_rank
 from ec2ddp.units import count, format_size
 
 FOLDER_FORMAT = 1
@@ -101,7 +100,7 @@ def show_logs(
         # The state is read first: once it is final, so are the logs.
         (status,) = _statuses(login, [run], jobs)
         while lines := _new_lines(login, run, offsets, status.over):
-            console.output(lines if rank is None else _of_rank(lines, rank))
+            console.output(lines if rank is None else of_rank(lines, rank))
         if status.over:
             return _conclude(login, run, status, console)
         if not follow:
@@ -169,7 +168,6 @@ def fetch(run: Submitted, to: Path, console: Console) -> Path:
     login.download(run.folder, [name[2:] for name in logs.split() if name != "./job.sh"], target)
     login.download(f"{run.folder}/work", [os.fsdecode(entry[2]) for entry in entries], target / "node0")
     summary = {
-        "format": 1,
         "id": run.id,
         "name": run.job_name,
         "cluster": run.name,
@@ -181,8 +179,7 @@ def fetch(run: Submitted, to: Path, console: Console) -> Path:
         "hourly_usd": None,
         "cost_usd": None,
     }
-    state.write_text(target / "run.json", json.dumps(summary, indent=2), 0o644)
-    return target
+    return results.begin(to, summary)
 
 
 def _by_cluster(runs: Sequence[Submitted]) -> dict[tuple[str | None, str], list[Submitted]]:
@@ -249,10 +246,6 @@ def _new_lines(login: Login, run: Submitted, offsets: dict[int, int], final: boo
         offsets[node] += len(whole)
         lines.append(whole if whole.endswith(b"\n") or not whole else whole + b"\n")
     return b"".join(lines)
-
-
-def _of_rank(lines: bytes, rank: int) -> bytes:
-    return b"".join(re.findall(rb"^\[node\d+ rank%d\] .*\n" % rank, lines, re.MULTILINE))
 
 
 def _conclude(login: Login, run: Submitted, status: Status, console: Console) -> int:

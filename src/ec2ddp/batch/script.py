@@ -102,7 +102,7 @@ def build(request: Request, variant: Variant) -> str:
     job, resources = variant.job, request.resources
     site = launch.Site(
         nodes=resources.nodes,
-        nproc=processes_per_node(job, resources),
+        nproc=job.processes_on(resources.gpus_per_node),
         node_rank=Expr("$NODE_RANK"),
         master_addr=Expr("$MASTER_ADDR"),
         master_port=Expr("$MASTER_PORT"),
@@ -127,12 +127,6 @@ def build(request: Request, variant: Variant) -> str:
     text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
     # Both schedulers take CRLF for a file from Windows. Here it can only be within a user's quoted text.
     return text.replace("\r\n", "\r''\n")
-
-
-def processes_per_node(job: Job, resources: Resources) -> int:
-    if job.launch_with == "single":
-        return 1
-    return job.nproc_per_node or resources.gpus_per_node or (job.trainer.cpu_processes if job.trainer else 1)
 
 
 def _opening(request: Request, variant: Variant) -> list[str]:

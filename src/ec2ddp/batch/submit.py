@@ -22,8 +22,9 @@ from ec2ddp.batch.resources import Resources
 from ec2ddp.batch.scheduler import NoSchedulerError, Scheduler, discover, named
 from ec2ddp.batch.script import Request
 from ec2ddp.console import Console
-from ec2ddp.errors import Ec2ddpError, SettingError, UnreachableError, UsageError
+from ec2ddp.errors import Ec2ddpError, SettingError, UnreachableError
 from ec2ddp.job import Job, Variant, check_runnable, secret_values, variants
+from ec2ddp.node import locks
 from ec2ddp.units import count, format_size
 
 CONFIRM_ABOVE_RUNS = 20
@@ -105,7 +106,7 @@ def record(planned: Plan, variant: Variant, folder: str, job_id: str) -> runs.Su
         in_allocation=request.in_allocation,
         folder=folder,
         nodes=request.resources.nodes,
-        nproc=script.processes_per_node(variant.job, request.resources),
+        nproc=variant.job.processes_on(request.resources.gpus_per_node),
         launcher=variant.job.launch_with,
         args=list(variant.job.args),
         sweep=variant.sweep_id,
@@ -117,37 +118,30 @@ def record(planned: Plan, variant: Variant, folder: str, job_id: str) -> runs.Su
 
 def deploy(planned: Plan, login: Login, console: Console) -> list[str]:
     """Send the project once, set it up in a staging folder, and copy that for each run."""
-    import filelock
-
     job, request = planned.job, planned.request
     workdir = PurePosixPath(request.resources.workdir.replace("~", login.home, 1))
     code = project.scan(job.folder)
-    if job.script and os.path.normpath(job.entry[0]) not in code.files:
-        raise UsageError(
-            f"{job.script} is ignored by .gitignore or {project.IGNORE_FILE}, so it is not sent."
-        )
+    code.require(job.script and job.entry[0])
     size = f"{count(len(code.files), 'file')} ({format_size(code.size)})"
     console.say(f"Copying {size} to {workdir} on {login.label}")
-    if code.size > project.BIG_UPLOAD_BYTES:
-        console.warn(f"every run gets its own copy of these {size}. List data in {project.IGNORE_FILE}.")
+    code.warn_if_big(console)
 
     def show(output: bytes) -> None:
         text = output.decode(errors="replace").rstrip("\n")
         console.say(functools.reduce(lambda text, line: text.replace(line, "***"), _secret_lines(job), text))
 
     key = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {job.folder}")).hexdigest()[:12]
-    lock = filelock.FileLock(state.home() / "locks" / f"batch-{key}.lock")
-    try:
-        with lock.acquire(timeout=LONG_WAIT_S):
-            login.run(
-                _deploy_script(planned, str(workdir), key),
-                "The project could not be set up. The cause is above.",
-                write_input=functools.partial(_write_archive, planned, code),
-                on_lines=show,
-                wait_s=LONG_WAIT_S,
-            )
-    except filelock.Timeout:
-        raise Ec2ddpError(f"Another ec2ddp command is still deploying {job.folder}.") from None
+    lock = locks.acquire(str(state.home() / "locks" / f"batch-{key}.lock"), LONG_WAIT_S)
+    if not lock:
+        raise Ec2ddpError(f"Another ec2ddp command is still deploying {job.folder}. End it.")
+    with lock:
+        login.run(
+            _deploy_script(planned, str(workdir), key),
+            "The project could not be set up. The cause is above.",
+            write_input=functools.partial(_write_archive, planned, code),
+            on_lines=show,
+            wait_s=LONG_WAIT_S,
+        )
     return [str(workdir / variant.id) for variant in planned.variants]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ec2ddp.cli.clusters import print_requests
-from ec2ddp.cli.options import CLUSTER, CONSOLE, JOB, TARGET, DryRun, JobCommand, RunId, with_groups
+from ec2ddp.cli.options import CLUSTER, CONSOLE, JOB, RESULTS, TARGET, DryRun, JobCommand, RunId, with_groups
 from ec2ddp.cli.output import print_json
 from ec2ddp.console import Console
 from ec2ddp.errors import UsageError
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return once the run has started.")]
 To = Annotated[Path, typer.Option("--to", metavar="DIR", help="Each run gets a folder in here.")]
-RESULTS = Path("ec2ddp-runs")
 
 
 def register(app: typer.Typer) -> None:
@@ -117,7 +116,7 @@ def run(
     from ec2ddp import api, starting
 
     if dry_run:
-        starting.scan(job, console)
+        starting.scan(job).warn_if_big(console)
         return print_requests(spec, target, console)
     results, removal = api.run(spec, job, target, replace(console, outlives_pipe=True), to)
     for result in results:

@@ -4,12 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from ec2ddp import config
+from ec2ddp import config, results
 from ec2ddp.console import Console
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.job import LAUNCHERS, TRAINERS, Job
@@ -21,6 +22,7 @@ def flag(kind: Any, help: str, *names: str, metavar: str | None = None) -> Any:
     return Annotated[kind | None, typer.Option(*names, help=help, metavar=metavar, show_default=False)]
 
 
+RESULTS = Path(results.FOLDER)
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be done, and do nothing.")]
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run or sweep. Default: the latest.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ec2ddp.cli.options import Json
+from ec2ddp.cli.options import RESULTS, Json
 from ec2ddp.cli.output import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
@@ -17,9 +17,9 @@ def report(
         list[str] | None,
         typer.Argument(metavar="[RUN]...", help="Run ids, sweep ids or folders. Default: all fetched runs."),
     ] = None,
-    root: Annotated[Path, typer.Option("--from", metavar="DIR", help="Where the fetched runs are.")] = Path(
-        "ec2ddp-runs"
-    ),
+    root: Annotated[
+        Path, typer.Option("--from", metavar="DIR", help="Where the fetched runs are.")
+    ] = RESULTS,
     html: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Also write a page with curves and costs.")
     ] = None,

@@ -115,6 +115,11 @@ def read_log(caller: Caller, run: str, offset: int, follow: bool) -> Any:
             ended.wait(LOG_POLL_S)
 
 
+def log_checksum(caller: Caller, run: str, size: int) -> str | None:
+    log = caller.root.run(run).log
+    return files.checksum(log, size) if os.path.exists(log) else None
+
+
 def stop_runs(caller: Caller, ids: list[str]) -> None:
     # All are told first, or each queued run would start as the one before it ends.
     active = [paths for paths in map(caller.root.run, ids) if locks.is_held(paths.lock)]
@@ -221,6 +226,7 @@ OPERATIONS: serving.Operations = {
             read_run,
             write_deployed,
             read_log,
+            log_checksum,
             stop_runs,
             delete_run,
             outputs,

@@ -228,9 +228,10 @@ def _digest_of(file: IO[bytes], size: int) -> Any:
     return digest
 
 
-def checksum(path: str) -> str:
+def checksum(path: str, size: int | None = None) -> str:
+    """Of the file, or of its first `size` bytes."""
     with open(path, "rb") as file:
-        return str(_digest_of(file, os.path.getsize(path)).hexdigest())
+        return str(_digest_of(file, size or os.path.getsize(path)).hexdigest())
 
 
 def receive_files(

@@ -89,6 +89,11 @@ class Source:
             self.tail = (self.tail + self._logbook.append(self._label, lines)[-TAIL_BYTES:])[-TAIL_BYTES:]
 
 
+def of_rank(lines: bytes, rank: int) -> bytes:
+    """Those of a log's lines that one rank printed."""
+    return b"".join(re.findall(rb"^\[\w+ rank%d\] .*\n" % rank, lines, re.MULTILINE))
+
+
 def _last_frame(line: bytes) -> bytes:
     """What a terminal would show of a line that carriage returns have redrawn."""
     frames = _CURSOR_MOVES.sub(b"", line).split(b"\r")

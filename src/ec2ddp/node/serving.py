@@ -112,7 +112,7 @@ def _offer(caller: Caller, address: str, token: str) -> int:
 
 
 def _pull(
-    caller: Caller, peer: list[Any], source: str, listing: files.Listing, folder: str, keep_age: bool
+    caller: Caller, peer: list[Any], source: str, listing: files.Listing, folder: str
 ) -> files.Listing | None:
     """Copy from a host that has made an offer. None if it cannot be reached."""
     address, port, token = peer
@@ -122,7 +122,7 @@ def _pull(
     except OSError:
         return None
     with contextlib.closing(wire):
-        return files.download(wire, source, listing, resolve(caller, folder), keep_age)
+        return files.download(wire, source, listing, resolve(caller, folder))
 
 
 FILE_OPERATIONS: Operations = {

@@ -11,9 +11,9 @@ from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.job import abbreviates
 from ec2ddp.report.curves import Metrics, finite, no_metrics, read_metrics
+from ec2ddp.results import FORMAT, RECORD
 from ec2ddp.units import format_size
 
-FORMAT = 1
 LARGEST_RECORD_BYTES = 4 << 20
 SLOW_TO_READ_BYTES = 20_000_000
 
@@ -58,7 +58,7 @@ class Run:
 def _record(folder: Path) -> tuple[dict[str, Any], str | None]:
     """run.json, or why it is of no use. A run made by hand has none."""
     try:
-        with (folder / "run.json").open("rb") as file:
+        with (folder / RECORD).open("rb") as file:
             record = json.loads(file.read(LARGEST_RECORD_BYTES))
     except FileNotFoundError:
         return {}, None
@@ -72,7 +72,7 @@ def _record(folder: Path) -> tuple[dict[str, Any], str | None]:
 
 
 def _is_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("run.json", "metrics.jsonl", "node0"))
+    return any((folder / name).exists() for name in (RECORD, "metrics.jsonl", "node0"))
 
 
 def _runs_in(root: Path) -> list[Path]:

@@ -72,7 +72,7 @@ class Ec2Change:
         p, record, option = self._proposal, self._record, self._proposal.options[0]
         where = f"account {self._aws.caller[0]}, {self._aws.region}, owner {self._label.owner}"
         lines = [f"Cluster {self._label.name!r}: {where}", *p.notes]
-        if p.missing_ranks:
+        if option.image:
             kind = f"{'spot ' if record.spot else ''}{record.instance_type}"
             parts = [
                 option.instance_type.gpus or "no GPU",
@@ -230,6 +230,7 @@ class Ec2Change:
         return [ensure(label.resource_name), ensure(network.door_group_name(label))]
 
     def _nodes(self, option: Option) -> Launch:
+        assert option.image
         return Launch(self._record, option.image, self._proposal.missing_ranks, self._proposal.capacity_block)
 
     def _launch_nodes(self, groups: list[str]) -> None:

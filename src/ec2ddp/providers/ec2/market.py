@@ -1,7 +1,6 @@
 """The node types, images, subnets, prices and quotas that would satisfy a spec in one region."""
 
 import functools
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from ec2ddp import cost, parallel, presets, prices
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, SettingError
-from ec2ddp.prices import Price
 from ec2ddp.providers.ec2 import catalog, network, pricing, quotas
 from ec2ddp.providers.ec2.aws import Aws
 from ec2ddp.providers.ec2.catalog import Image, InstanceType
@@ -25,14 +23,22 @@ class Option:
 
     record: Record
     instance_type: InstanceType
-    image: Image
+    # None where no node is to be launched.
+    image: Image | None
     subnets: list[Subnet]
 
 
 class Market:
     """The look-ups for one proposal. They start together, and each is awaited where it is needed."""
 
-    def __init__(self, aws: Aws, spec: ClusterSpec, existing: Record | None, launches_nodes: bool) -> None:
+    def __init__(
+        self,
+        aws: Aws,
+        spec: ClusterSpec,
+        existing: Record | None,
+        launches_nodes: bool,
+        launches_bastion: bool,
+    ) -> None:
         self._aws, self._spec, self._existing = aws, spec, existing
         self._preset = presets.preset(existing.preset if existing else spec.preset)
         self.reservation: Any = None
@@ -51,11 +57,12 @@ class Market:
         # Starting stopped nodes must work even if their image has been withdrawn since.
         self._needs_image = launches_nodes
         self._given_image = start(catalog.get_image, aws, spec.ami) if spec.ami and launches_nodes else None
-        families = set() if spec.ami else set(map(presets.node_image, self._names))
-        families |= {self._preset.bastion_image} if self._bastion else set()
+        families = set(map(presets.node_image, self._names)) if launches_nodes and not spec.ami else set()
+        families |= {self._preset.bastion_image} if launches_bastion else set()
         self._images = {family: start(catalog.find_images, aws, family) for family in families}
-        self._prices = {name: start(pricing.on_demand, aws, name) for name in every}
-        self._disk_price = start(pricing.gp3, aws)
+        if not existing or spec.price:  # A cluster keeps the prices that it started with.
+            self._prices = {name: start(pricing.on_demand, aws, name) for name in every}
+            self._disk_price = start(pricing.gp3, aws)
         markets = {quotas.quota_of(name, bool(spec.spot) and name in self._names) for name in every}
         markets |= {quotas.quota_of(self._bastion or "", False)}
         self._limits = {quota: start(quotas.limit, aws, quota) for quota in markets if quota}
@@ -93,8 +100,7 @@ class Market:
             return f"no usable subnet is in a zone that offers {name} ({', '.join(sorted(zones[name]))})"
         kind, family = self._types.result()[name], presets.node_image(name)
         if not self._needs_image:
-            unused = Image(str(spec.ami), "", kind.architecture, "", 0)
-            return Option(self._record(kind, unused, subnets, size), kind, unused, subnets)
+            return Option(self._record(kind, None, subnets, size), kind, None, subnets)
         image = (
             self._given_image.result()
             if self._given_image
@@ -112,24 +118,26 @@ class Market:
             raise SettingError("disk", f"the image needs at least {image.size_gb} GB.")
         return Option(self._record(kind, image, subnets, size), kind, image, subnets)
 
-    def _record(self, kind: InstanceType, image: Image, subnets: list[Subnet], size: int) -> Record:
+    def _record(self, kind: InstanceType, image: Image | None, subnets: list[Subnet], size: int) -> Record:
         spec = self._spec
         if self._existing and not spec.price:
             return replace(self._existing, nodes=size, ssh_cidr=spec.ssh_cidr)
-        given = Price(spec.price, cost.GIVEN, time.strftime("%Y-%m-%d")) if spec.price else None
-        ceiling = given or self._prices[kind.name].result()
+        bastion = self._prices[self._bastion].result() if self._bastion else None
+        ceiling, bastion, disk = cost.with_given_price(
+            spec.price, self._prices[kind.name].result(), bastion, self._disk_price.result()
+        )
         spot = pricing.spot(self._aws, kind.name, [subnet.zone for subnet in subnets]) if spec.spot else None
         priced: Mapping[str, Any] = {
             "nodes": size,
             "ssh_cidr": spec.ssh_cidr,
             "node_price": spot or ceiling,
             "node_ceiling": ceiling,
-            # A given price stands in for the bastion's, and includes the disk, where those are unknown.
-            "bastion_price": (self._prices[self._bastion].result() or given) if self._bastion else None,
-            "disk_price": self._disk_price.result() or (given and replace(given, usd=0.0)),
+            "bastion_price": bastion if self._bastion else None,
+            "disk_price": disk,
         }
         if self._existing:
             return replace(self._existing, **priced)
+        assert image  # A new cluster launches nodes.
         return Record(
             instance_type=kind.name,
             ami=image.id,

@@ -62,10 +62,10 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, console: Console)
     wanted = [*([BASTION] if spec.bastion is not False else []), *map(node_name, range(size))]
     missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
     stopped = [alive[n] for n in wanted if n in alive and alive[n].host.state in ("stopping", "stopped")]
-    market = Market(aws, spec, before if alive else None, bool(missing_ranks))
+    needs_bastion = BASTION in wanted and BASTION not in alive
+    market = Market(aws, spec, before if alive else None, bool(missing_ranks), needs_bastion)
     cidr = parallel.background(lambda: spec.ssh_cidr or network.caller_cidr())
     options, notes = market.options(size)
-    needs_bastion = BASTION in wanted and BASTION not in alive
     bastion_image = market.bastion_image() if needs_bastion else None
     restarted = [instance.host.name for instance in stopped]
     bastions = needs_bastion + restarted.count(BASTION)

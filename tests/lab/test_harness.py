@@ -129,6 +129,42 @@ def test_faults_reach_the_laptop_and_not_the_test(api_lab):
     assert errors == ["RequestLimitExceeded", "InvalidPlacementGroup.Duplicate"]
 
 
+def test_instance_profiles_are_kept_until_a_reset(api_lab):
+    iam, empty = api_lab.client("iam"), api_lab.inventory()
+    profile, role = {"InstanceProfileName": "node"}, {"RoleName": "node"}
+    assert refusal(iam.get_instance_profile, **profile) == "NoSuchEntity"
+    iam.create_instance_profile(**profile)
+    assert refusal(iam.create_instance_profile, **profile) == "EntityAlreadyExists"
+    assert refusal(iam.add_role_to_instance_profile, **profile, **role) == "NoSuchEntity"
+    arn = iam.create_role(**role, AssumeRolePolicyDocument="{}")["Role"]["Arn"]
+    iam.add_role_to_instance_profile(**profile, **role)
+    assert [each["Arn"] for each in iam.get_instance_profile(**profile)["InstanceProfile"]["Roles"]] == [arn]
+    assert arn in api_lab.inventory()["iam"]
+    api_lab.reset()
+    assert api_lab.inventory() == empty
+
+
+def test_a_host_borrows_a_folder_and_calls_the_api(lab, tmp_path):
+    ec2 = lab.client("ec2")
+    tmp_path.chmod(0o755)
+    (tmp_path / "call.py").write_text("import boto3; boto3.client('ec2').describe_volumes()")
+    lab.lend(tmp_path)
+    group = new_group(ec2)
+    host = lab.host(*launch(ec2, SecurityGroupIds=[group]))
+    env = {key: value for key, value in lab.env.items() if key.startswith("AWS_")}
+    env["AWS_ENDPOINT_URL"] = lab.endpoint_for_hosts
+    host.run(f"/opt/pytorch/bin/python {tmp_path}/call.py", env=env)
+    assert [call.action for call in lab.calls] == ["DescribeVolumes"]
+    assert "Read-only" in host.run(f"touch {tmp_path}/new", user="root", check=False).stderr
+
+    everywhere = {"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}
+    ec2.revoke_security_group_egress(GroupId=group, IpPermissions=[everywhere])
+    timed_out = 28
+    assert host.run(f"curl -m 0.5 {lab.endpoint_for_hosts}", check=False).returncode == timed_out
+    lab.reset()
+    assert lab.plain_hosts(1)[0].run(f"test -e {tmp_path}", check=False).returncode
+
+
 def test_gloo_needs_the_rule_within_the_group(lab):
     assert "2 nodes answer" in lab.run([sys.executable, BARE_UP]).stdout
     ec2, [group] = lab.client("ec2"), lab.inventory()["groups"]

@@ -19,7 +19,7 @@ from tests.lab.harness.disks import write
 from tests.lab.harness.fleet import Fleet
 from tests.lab.harness.kernel import command
 from tests.lab.harness.lab import API_PORT, MY_IP_PORT
-from tests.lab.harness.network import Network
+from tests.lab.harness.network import ROUTER, Network
 
 
 class Daemon:
@@ -32,6 +32,7 @@ class Daemon:
         furnish_laptop(root)
         for port, respond in {API_PORT: self.endpoint.answer_product, MY_IP_PORT: self.answer_my_ip}.items():
             web.serve(self.network.laptop.call(socket.create_server, ("127.0.0.1", port)), respond)
+        web.serve(socket.create_server((ROUTER, API_PORT)), self.endpoint.answer_product)
         web.serve(test_listener, self.endpoint.answer_test)
 
     def answer_my_ip(self, *_):

@@ -24,7 +24,7 @@ class Fleet:
     def __init__(self, root, network):
         self.root, self.network, self.disks = root, network, Disks(root)
         self.machines, self.addresses, self.shared_folders = {}, {}, []
-        self.sshd_works = True
+        self.sshd_works, self.lent = True, []
         self.boot_slots = threading.Semaphore(2 * len(os.sched_getaffinity(0)))
         self.plain_key = root / "plain_key"
         generate_key(self.plain_key)
@@ -34,7 +34,12 @@ class Fleet:
     def add(self, name, hostname, address, image, prepare_disk):
         self.addresses[hostname] = address.ip
         self.machines[name] = Machine(self, name, hostname, address, image, prepare_disk)
+        self.machines[name].mounts += [("ro", folder, folder) for folder in self.lent]
         return self.machines[name]
+
+    def lend(self, folder):
+        assert folder.is_dir(), f"{folder} is not a folder"
+        self.lent.append(folder)
 
     def add_instance(self, instance_id, address, image, user_data, public_key):
         hostname = "ip-" + str(address.ip).replace(".", "-")
@@ -103,5 +108,5 @@ class Fleet:
             command("umount", "--lazy", self.shared_folders.pop())
         self.machines.clear()
         self.addresses.clear()
-        self.sshd_works = True
+        self.sshd_works, self.lent = True, []
         self.list_hosts_for_laptop()

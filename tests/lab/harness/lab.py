@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.lab.harness.host import Host
 from tests.lab.harness.machine import METADATA_PORT
+from tests.lab.harness.network import ROUTER
 from tests.lab.harness.processes import finish, popen_inside, wait_until
 from tests.lab.harness.requirements import SYSTEM_PATH, why_unavailable
 
@@ -33,10 +34,12 @@ class Lab:
 
     Attributes: `env` (the laptop's environment; edit it freely), `home` ($HOME and the default working
     folder), `state_dir` ($EC2DDP_HOME) and `plain_key` (logs in to `plain_hosts`). The laptop sees this
-    machine's files, so `tmp_path` works there; hosts do not.
+    machine's files, so `tmp_path` works there; hosts do not. A host that is told `endpoint_for_hosts`
+    can call the API as the laptop does, if its security groups let it out.
     """
 
     region = "us-west-2"
+    endpoint_for_hosts = f"http://{ROUTER}:{API_PORT}"
 
     def __init__(self, boot_seconds=0, api_latency=0, boot=True, shutdown_seconds=0.1):
         self._initial_settings = {
@@ -209,6 +212,10 @@ class Lab:
             shared_dir.mkdir(parents=True, exist_ok=True)
         return [Host(self, name) for name in self._ask("fleet.add_plain_hosts", n, shared_dir)]
 
+    def lend(self, folder):
+        """Until `reset`, new hosts see this machine's `folder` at the same path, read-only."""
+        self._ask("fleet.lend", Path(folder).absolute())
+
     def break_sshd(self, broken=True):
         """Hosts that boot from now on start no sshd."""
         self._ask("fleet.break_sshd", broken)
@@ -237,6 +244,7 @@ class Lab:
 
         The kinds are instances (not terminated), volumes, interfaces, groups (with their rules; a default
         group only if they were changed), keys and placement_groups. In an empty account each is {}.
+        Roles and instance profiles, if there are any, add the kind iam.
         """
         return self._ask("account.inventory")
 
@@ -253,7 +261,7 @@ class Lab:
 
     @property
     def calls(self):
-        """The laptop's API calls so far, each retry included, as `Call`s."""
+        """The laptop's and hosts' API calls so far, each retry included, as `Call`s."""
         return self._ask("faults.recorded")
 
     def clear_calls(self):

@@ -15,6 +15,7 @@ from tests.lab.harness.kernel import NetNamespace, abort_connection, command
 PUBLIC = "198.51.100.0/24"
 PLAIN = "192.0.2.0/24"
 RESOLVER = "172.31.0.2"
+OUTSIDE, ROUTER = "203.0.113.0/24", "203.0.113.1"
 HOST_INTERFACE = "ens5"
 LAPTOP_INTERFACE = "wlan0"
 FIRST_LAPTOP_ADDRESS = ipaddress.ip_address("203.0.113.10")
@@ -24,7 +25,7 @@ link set lo up
 link add vpc address 02:00:00:00:00:01 type bridge
 address add {RESOLVER}/32 dev vpc
 link set vpc up
-address add 203.0.113.1/24 dev internet
+address add {ROUTER}/24 dev internet
 link set internet up
 route add blackhole {PUBLIC}
 """
@@ -111,7 +112,7 @@ class Network:
         self.laptop_address = address
         ip(
             f"address flush dev {LAPTOP_INTERFACE}\naddress add {address}/24 dev {LAPTOP_INTERFACE}\n"
-            f"route replace {PUBLIC} via 203.0.113.1\nroute replace {PLAIN} via 203.0.113.1\n",
+            f"route replace {PUBLIC} via {ROUTER}\nroute replace {PLAIN} via {ROUTER}\n",
             self.laptop,
         )
 

@@ -71,7 +71,7 @@ class Account:
             backend.reset()
             self.regions = {name: Region(self, name) for name in REGIONS}
             self.capacity, self.quotas, self.prices, self.spot_prices = {}, {}, {}, {}
-            self.boot_seconds_by_type = {}
+            self.boot_seconds_by_type, self.roles, self.instance_profiles = {}, {}, {}
             self.images, self.classic, self.doomed = IMAGES, False, 0
             self.addresses_used = Counter()
             self.public_ips = itertools.cycle(map(str, ipaddress.ip_network(PUBLIC).hosts()))
@@ -150,6 +150,8 @@ class Account:
         kinds = ["instances", "volumes", "interfaces", "groups", "keys", "placement_groups"]
         found = {kind: {} for kind in kinds}
         with self.lock:
+            if self.roles or self.instance_profiles:
+                found["iam"] = {e["Arn"]: e for e in [*self.roles.values(), *self.instance_profiles.values()]}
             for region in self.regions.values():
                 found["instances"] |= {
                     instance.id: instance.describe() for instance in region.live_instances()

@@ -8,14 +8,14 @@ import time
 import traceback
 from urllib.parse import parse_qsl
 
-from tests.lab.harness.aws import instances, launch, services, wire  # noqa: F401 (launch registers its action)
+from tests.lab.harness.aws import iam, instances, launch, services, wire  # noqa: F401 (launch registers)
 from tests.lab.harness.aws.actions import ACTIONS, not_found
 from tests.lab.harness.aws.faults import Call, Faults
 from tests.lab.harness.aws.firewall import update_firewalls
 from tests.lab.harness.aws.wire import AwsError, require
 
 CREDENTIAL = re.compile(r"Credential=(?P<user>[^/]+)/\d+/(?P<region>[^/]+)/(?P<service>[^/]+)/")
-CONTENT_TYPES = {"ec2": "text/xml", "sts": "text/xml"}
+CONTENT_TYPES = {"ec2": "text/xml", "iam": "text/xml", "sts": "text/xml"}
 NAMING_ACTIONS = ("CreatePlacementGroup", "CreateSecurityGroup", "ImportKeyPair")
 USUAL_PAGE_SIZES = {"DescribeInstanceTypes": 100, "DescribeInstanceTypeOfferings": 1000}
 
@@ -62,6 +62,8 @@ class Endpoint:
         try:
             if call.service == "ec2":
                 text = wire.render_reply(call.action, self.perform(call, faults))
+            elif call.service == "iam":
+                text = iam.answer(self.account, call)
             else:
                 text = services.CALLS[call.service, call.action](self.account, call)
         except AwsError as error:
@@ -112,8 +114,8 @@ def read_call(headers, body):
         action, params = target.split(".")[-1], json.loads(body)
     else:
         fields = dict(parse_qsl(body.decode(), keep_blank_values=True))
-        action = fields["Action"]
-        params = wire.parse_request(action, fields) if service == "ec2" else {}
+        action, _ = fields.pop("Action"), fields.pop("Version")
+        params = wire.parse_request(action, fields) if service == "ec2" else fields
     return Call(service, action, params, scope["region"], scope["user"])
 
 

@@ -106,6 +106,6 @@ def element(shape, default_name, value):
 
 def render_error(service, error):
     body = f"<Error><Code>{error.code}</Code><Message>{escape(error.message)}</Message></Error>"
-    if service == "sts":
+    if service != "ec2":
         return f"<ErrorResponse>{body}</ErrorResponse>"
     return f"<Response><Errors>{body}</Errors><RequestID>lab</RequestID></Response>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.job import Job
 from ec2ddp.lifecycle import Removal
+from ec2ddp.preloading import Preload
 from ec2ddp.providers.adopted import AdoptedProvider
 from ec2ddp.results import FOLDER as RESULTS_FOLDER
 from ec2ddp.runs import RunInfo
@@ -290,14 +292,19 @@ def run(
     to: str | os.PathLike[str] = RESULTS_FOLDER,
 ) -> tuple[list[RunInfo], Removal]:
     """Up, train, fetch and down. The last two happen after a failure or Ctrl-C too."""
-    starting.scan(job).warn_if_big(console)  # A mistake in the job is found before anything bills.
+    project = starting.scan(job)  # A mistake in the job is found before anything bills.
+    project.warn_if_big(console)
     Path(to).mkdir(parents=True, exist_ok=True)
-    cluster = LiveCluster(lifecycle.up(target, spec, console, must_be_new=True), target, console)
-    try:
-        results = cluster.train(job)
-    except KeyboardInterrupt:
-        console.say("Interrupted: stopping the run, fetching what there is, and removing the cluster")
-        raise
-    finally:
-        removal = cluster.finish(to)
+    with contextlib.closing(Preload(project, console)) as preload:
+        made = lifecycle.up(target, spec, console, must_be_new=True, on_door=preload.begin)
+        cluster = LiveCluster(made, target, console)
+        try:
+            ids = starting.start(cluster.session, job, console, preload)
+            results = [cluster.wait(run_id) for run_id in ids]
+        except KeyboardInterrupt:
+            console.say("Interrupted: stopping the run, fetching what there is, and removing the cluster")
+            raise
+        finally:
+            preload.close()
+            removal = cluster.finish(to)
     return results, removal

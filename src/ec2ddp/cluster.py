@@ -1,6 +1,6 @@
 """A cluster as plain data, and what a provider of clusters must do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -101,6 +101,10 @@ def load(name: str) -> Cluster | None:
     return Cluster(**{**stored, "hosts": tuple(Host(**host) for host in stored["hosts"])})
 
 
+# Told of a cluster once its door has been started, when the other hosts may still be pending.
+OnDoor = Callable[[Cluster], None]
+
+
 class Change(Protocol):
     """What `up` would do, as a value that can be shown before it is applied."""
 
@@ -131,7 +135,7 @@ class Change(Protocol):
     def correct_spending(self, stopped_at: Mapping[str, float | None]) -> Cluster:
         """Take the restarted hosts' own word for when they had stopped."""
 
-    def apply(self) -> AbstractContextManager[Cluster]:
+    def apply(self, on_door: OnDoor) -> AbstractContextManager[Cluster]:
         """Undone again if the body of the `with` raises."""
 
 

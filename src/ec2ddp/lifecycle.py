@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ec2ddp import cluster as clusters
 from ec2ddp import fetching, parallel, providers, runs, sshfiles, state, transfer
-from ec2ddp.cluster import Change, Cluster, Host, Provider
+from ec2ddp.cluster import BASTION, Change, Cluster, Host, OnDoor, Provider
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostError, TryLaterError, UnreachableError, UsageError
 from ec2ddp.providers.adopted import AdoptedProvider
@@ -33,7 +33,13 @@ def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provid
     return provider, change
 
 
-def up(target: Target, spec: ClusterSpec, console: Console, must_be_new: bool = False) -> Cluster:
+def up(
+    target: Target,
+    spec: ClusterSpec,
+    console: Console,
+    must_be_new: bool = False,
+    on_door: OnDoor = lambda _: None,
+) -> Cluster:
     """Returns once every host answers. If it raises, what it made is gone again."""
     started = time.monotonic()
     with state.changing(target.name):
@@ -47,16 +53,16 @@ def up(target: Target, spec: ClusterSpec, console: Console, must_be_new: bool = 
             _warn_of_losses(Session(before), change.removed, console)
         if change.question:
             console.confirm(change.question)
-        cluster = _apply(provider, change, console)
+        cluster = _apply(provider, change, console, on_door)
     console.say(f"Cluster {cluster.name!r} is up after {format_duration(time.monotonic() - started)}")
     return cluster
 
 
-def _apply(provider: Provider, change: Change, console: Console) -> Cluster:
+def _apply(provider: Provider, change: Change, console: Console, on_door: OnDoor) -> Cluster:
     try:
         if change.earlier_deadline:  # First, so that a budget holds even if this command is killed.
             _retell_limits(provider, change.earlier_deadline)
-        with change.apply() as cluster:
+        with change.apply(on_door) as cluster:
             if cluster.provider == "ec2":
                 return _settle_ec2(cluster, provider, change, console)
             return _adopt(cluster, console)
@@ -122,7 +128,6 @@ def _settle_ec2(cluster: Cluster, provider: Provider, change: Change, console: C
         session.each(cluster.hosts, lambda host: session.call(host, "install_access", **access))
         if change.existed:
             transfer.restore_new_nodes(session, console)
-        session.each(cluster.nodes, lambda node: session.call(node, "warm_up"))
     return cluster
 
 
@@ -148,6 +153,8 @@ def _wait_for_ssh(session: Session, provider: Provider, console: Console) -> Non
     def greet(host: Host) -> None:
         until_it_answers(lambda: session.agent(host), lambda: session.has_door)
         tell_limits(session, [host])  # At once: a restarted host waits only so long for a new deadline.
+        if host.name != BASTION:
+            session.call(host, "warm_up")
         waiting.discard(host.name)
         console.say(f"{host.name}: ready at {host.public_address if host == cluster.door else host.address}")
 

@@ -11,13 +11,13 @@ from ec2ddp.cluster import Host
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.job import Job, Variant, check_runnable, job_from_record, secret_values, variants
-from ec2ddp.node import files, locks
+from ec2ddp.node import files
 from ec2ddp.node.plan import Plan, plan_from_record
 from ec2ddp.planning import Node
+from ec2ddp.preloading import Preload
 from ec2ddp.session import Session
 from ec2ddp.units import count, format_size
 
-DEPLOY_LOCK_WAIT_S = 3600
 DRY_RUN_PORT = 29500
 
 
@@ -82,8 +82,11 @@ def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, No
     ]
 
 
-def start(session: Session, job: Job, console: Console) -> list[str]:
-    """Deploy, and start the job's runs. A sweep's runs queue on the nodes. Returns their ids."""
+def start(session: Session, job: Job, console: Console, preload: Preload | None = None) -> list[str]:
+    """Deploy, and start the job's runs. A sweep's runs queue on the nodes. Returns their ids.
+
+    A `preload` means that the cluster was made for this job alone.
+    """
     check_runnable(job)
     scanned = parallel.background(scan, job)
     digest, wanted = planning.setup_digest(job), variants(job)
@@ -92,15 +95,14 @@ def start(session: Session, job: Job, console: Console) -> list[str]:
     planned = [_new_run(session, variant, digest, ids[:index]) for index, variant in enumerate(wanted)]
     nodes = _checked_nodes(session, planned[0], None, console)
     hosts, found = [node.host for node in nodes], scanned.result()
-    found.warn_if_big(console)
+    if not preload:
+        found.warn_if_big(console)
     earlier = runs.list_runs(session, hosts) if job.checkpoint_path and not job.fresh else []
     key = transfer.project_key(found)
+    deploy = transfer.deploy_from_door if preload and preload.wait() else transfer.deploy
     # Held until each run has its copy of the code, which another `train` could otherwise change.
-    lock = locks.acquire(str(session.cluster.folder / f"deploy-{key}.lock"), DEPLOY_LOCK_WAIT_S)
-    if not lock:
-        raise Ec2ddpError("Another ec2ddp command has been deploying this project for an hour. End it.")
-    with lock:
-        transfer.deploy(session, hosts, found, console)
+    with transfer.deploy_lock(session, found):
+        deploy(session, hosts, found, console)
         for run in planned:
             ended = [old for old in earlier if old.lineage == run.about["lineage"] and not old.active]
             if ended:
@@ -108,6 +110,8 @@ def start(session: Session, job: Job, console: Console) -> list[str]:
                     f"Taking over {job.checkpoint_path} from run {ended[-1].id} (--fresh starts anew)"
                 )
             _launch(session, run, nodes, console, project=key, inherit=ended[-1].id if ended else None)
+    if not preload:
+        transfer.prepare_next_run(session, hosts, found)
     return ids
 
 

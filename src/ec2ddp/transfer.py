@@ -8,13 +8,14 @@ import socket
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from ec2ddp import state
-from ec2ddp.cluster import Host
+from ec2ddp.cluster import BASTION, Host
 from ec2ddp.console import Console, Progress
 from ec2ddp.errors import Ec2ddpError, HostError, UsageError
 from ec2ddp.job import check_destination
-from ec2ddp.node import files
+from ec2ddp.node import files, locks
 from ec2ddp.node.files import Listing
 from ec2ddp.node.paths import Root
 from ec2ddp.project import Project
@@ -23,6 +24,10 @@ from ec2ddp.units import count, format_size
 
 # Below this, in all, sending to each node beats passing it on between them.
 SPREAD_FROM_BYTES = 1_000_000
+# From either size on, a run would wait noticeably for its copy of the code.
+SPARE_FROM_FILES = 1000
+SPARE_FROM_BYTES = 100_000_000
+DEPLOY_LOCK_WAIT_S = 3600
 # Paths in requests are relative to the host's root.
 ROOT = Root(".")
 
@@ -32,8 +37,15 @@ def project_key(project: Project) -> str:
     return hashlib.sha256(origin).hexdigest()[:12]
 
 
+def deploy_lock(session: Session, project: Project) -> IO[str]:
+    path = session.cluster.folder / f"deploy-{project_key(project)}.lock"
+    if not (lock := locks.acquire(str(path), DEPLOY_LOCK_WAIT_S)):
+        raise Ec2ddpError("Another ec2ddp command has been deploying this project for an hour. End it.")
+    return lock
+
+
 def deploy(session: Session, nodes: Sequence[Host], project: Project, console: Console) -> None:
-    """Bring each node's copy of the project up to date. Runs have their own copies, and are not touched."""
+    """Bring each host's copy of the project up to date, by way of the first. No run's copy is touched."""
     key = project_key(project)
     encoded = json.dumps(project.files)
     version = hashlib.sha256(encoded.encode()).hexdigest()
@@ -55,16 +67,35 @@ def deploy(session: Session, nodes: Sequence[Host], project: Project, console: C
         return wanted
 
     wants = session.each(stale, begin)
-    most = max(wants.values(), key=len)
+    most, node_count = max(wants.values(), key=len), sum(host.name != BASTION for host in stale)
+    receivers = count(node_count, "node") if node_count else "the bastion"
     console.say(
         f"Deploying {count(len(most), 'file')} ({format_size(files.total_size(most))}) of "
-        f"{len(project.files):,} ({format_size(project.size)}) to {count(len(stale), 'node')}"
+        f"{len(project.files):,} ({format_size(project.size)}) to {receivers}"
     )
     _distribute(session, nodes[0], project.folder, wants, ROOT.code(key), console)
     session.each(
         stale, lambda node: session.call(node, "set_code_version", project=key, version=version, remove=[])
     )
     state.write(memory, {"version": version, "files": project.files})
+
+
+def deploy_from_door(session: Session, nodes: Sequence[Host], project: Project, console: Console) -> None:
+    """As `deploy`, where the door already has the project, or most of it."""
+    door = session.cluster.door
+    deploy(session, list(dict.fromkeys([door, *nodes])), project, console)
+    if door not in nodes:  # The bastion's small disk is for the spot nodes' mirrors.
+        session.call(door, "forget_code", project=project_key(project))
+
+
+def prepare_next_run(session: Session, nodes: Sequence[Host], project: Project) -> None:
+    """Have the nodes make the next run's copy of a large project now, while nobody waits for it."""
+    is_large = len(project.files) >= SPARE_FROM_FILES or project.size >= SPARE_FROM_BYTES
+    # Local nodes are folders that `down` deletes, which it could not while a copy is under way.
+    if is_large and session.cluster.provider != "local":
+        session.each_that_answers(
+            nodes, lambda node: session.call(node, "make_spare", project=project_key(project))
+        )
 
 
 def _difference(new: Listing, old: Listing) -> tuple[Listing, list[str]]:

@@ -50,6 +50,15 @@ def set_code_version(caller: Caller, project: str, version: str | None, remove: 
     files.remove_files(caller.root.code(project), remove)
 
 
+def forget_code(caller: Caller, project: str) -> None:
+    files.write_json(caller.root.code_version(project), None)
+    shutil.rmtree(caller.root.code(project), ignore_errors=True)
+
+
+def make_spare(caller: Caller, project: str) -> None:
+    entry.in_background("spare", caller.root.path, project)
+
+
 def data_index(caller: Caller, pushed: list[str]) -> Any:
     index = {**files.read_json(caller.root.data_index, {}), **dict.fromkeys(pushed)}
     if pushed:
@@ -219,6 +228,8 @@ OPERATIONS: serving.Operations = {
             probe,
             code_version,
             set_code_version,
+            forget_code,
+            make_spare,
             data_index,
             open_run,
             start_run,

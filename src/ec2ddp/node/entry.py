@@ -21,3 +21,10 @@ def spawn(argv: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes],
     ours, theirs = socket.socketpair()
     with theirs:
         return subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(), **options), ours
+
+
+def in_background(module: str, *arguments: str) -> None:
+    """Start work that outlives the connection, and that takes only what a job leaves of the processors."""
+    nothing = subprocess.DEVNULL
+    argv = ["nice", "-n", "19", *command(module, *arguments)]
+    subprocess.Popen(argv, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import time
 from typing import IO, Any, Callable, Container, Dict, Iterable, List
 
@@ -359,6 +360,13 @@ def copy_files(source: str, names: Iterable[str], destination: str) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copy2(os.path.join(source, name), _partial(target), follow_symlinks=False)
         os.replace(_partial(target), target)
+
+
+def copy_tree(source: str, destination: str) -> None:
+    shutil.rmtree(destination, ignore_errors=True)
+    copied = subprocess.run(["cp", "-RPp", source, destination], capture_output=True, text=True)
+    if copied.returncode:
+        raise NodeError(f"the code could not be copied: {copied.stderr.strip()[:300]}")
 
 
 def move_file(source: str, destination: str) -> None:

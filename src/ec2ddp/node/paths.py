@@ -20,6 +20,9 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
     def code_version(self, project: str) -> str:
         return f"{self.path}/code/{project}.version"
 
+    def spare(self, project: str) -> str:
+        return f"{self.path}/code/{project}.spare"
+
     def environment(self, key: str) -> str:
         return f"{self.path}/envs/{key}"
 

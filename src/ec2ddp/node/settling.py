@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import subprocess
 import time
 from typing import Any
 
-from . import environment, files
+from . import entry, files
 from .guard import LAST_BOOT_END, STATUS_FILE
 from .serving import Caller
 from .wire import NodeError
@@ -53,18 +52,7 @@ def last_power_off(caller: Caller) -> Any:
 
 
 def warm_up(caller: Caller) -> None:
-    """A new disk is fetched from S3 block by block, so the first `import torch` can take minutes."""
-    if os.path.exists(f"{caller.root.path}/warmed"):
-        return
-    files.write_text(f"{caller.root.path}/warmed", "")
-    with contextlib.suppress(NodeError):
-        found = environment.find(None, None, None)
-        if found["torch"]:
-            subprocess.Popen(
-                ["nice", "-n", "19", found["python"], "-c", "import torch"],
-                env=found["env"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+    """On a new disk the first `import torch` can take minutes."""
+    if not os.path.exists(f"{caller.root.path}/warmed"):
+        files.write_text(f"{caller.root.path}/warmed", "")
+        entry.in_background("warming")

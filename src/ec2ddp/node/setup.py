@@ -102,7 +102,7 @@ def _install(
     folder = f"{prefix}.made"
     shutil.rmtree(prefix, ignore_errors=True)
     os.makedirs(os.path.dirname(prefix), exist_ok=True)
-    workspace.copy_tree(paths.work, folder)
+    files.copy_tree(paths.work, folder)
     before = files.list_files(folder)
     if _is_conda(setup):
         logbook.note(f"creating the environment of {setup.requirements}")

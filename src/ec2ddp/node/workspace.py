@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import subprocess
 
-from . import files, locks
+from . import files, locks, spare
 from .paths import RunPaths
-from .wire import NodeError
 
 
 def create(paths: RunPaths, project: str, inherit: str | None, checkpoint: str | None) -> None:
@@ -17,20 +14,14 @@ def create(paths: RunPaths, project: str, inherit: str | None, checkpoint: str |
     os.makedirs(paths.folder, exist_ok=True)
     code = paths.root.code(project)
     listing = files.list_files(code)
-    files.require_space(paths.folder, files.total_size(listing))
-    copy_tree(code, paths.work)
+    if not spare.claim(paths.root, project, listing, paths.work):
+        files.require_space(paths.folder, files.total_size(listing))
+        files.copy_tree(code, paths.work)
     files.write_json(paths.deployed, listing)
     if inherit and checkpoint:
         from . import checkpoints
 
         checkpoints.inherit(paths.root.run(inherit), paths, checkpoint)
-
-
-def copy_tree(source: str, destination: str) -> None:
-    shutil.rmtree(destination, ignore_errors=True)
-    copied = subprocess.run(["cp", "-RPp", source, destination], capture_output=True, text=True)
-    if copied.returncode:
-        raise NodeError(f"the code could not be copied: {copied.stderr.strip()[:300]}")
 
 
 def link_inputs(paths: RunPaths, source: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ec2ddp import cluster as clusters
 from ec2ddp import state
-from ec2ddp.cluster import Cluster, Host, node_name
+from ec2ddp.cluster import Cluster, Host, OnDoor, node_name
 from ec2ddp.errors import SettingError
 from ec2ddp.spec import MAX_NODES, ClusterSpec
 from ec2ddp.units import count
@@ -56,7 +56,7 @@ class Adoption:
         return self.cluster
 
     @contextlib.contextmanager
-    def apply(self) -> Iterator[Cluster]:
+    def apply(self, on_door: OnDoor) -> Iterator[Cluster]:
         try:
             clusters.save(self.cluster)
             yield self.cluster

@@ -8,7 +8,7 @@ from typing import Any
 
 from ec2ddp import cluster as clusters
 from ec2ddp import sshfiles, state
-from ec2ddp.cluster import BASTION, Cluster, Host, node_name
+from ec2ddp.cluster import BASTION, Cluster, Host, OnDoor, node_name
 from ec2ddp.console import Console
 from ec2ddp.cost import BASTION_DISK_GB
 from ec2ddp.errors import Ec2ddpError, TryLaterError
@@ -142,11 +142,11 @@ class Ec2Change:
         return [{"action": action, "parameters": parameters} for action, parameters in calls]
 
     @contextlib.contextmanager
-    def apply(self) -> Iterator[Cluster]:
+    def apply(self, on_door: OnDoor) -> Iterator[Cluster]:
         origin.save(self._aws, self._label)
         try:
             with explained():
-                cluster = self._make()
+                cluster = self._make(on_door)
             clusters.save(cluster)
             sshfiles.write_laptop_config(cluster)
             yield cluster
@@ -154,7 +154,7 @@ class Ec2Change:
             self._undo(error)
             raise
 
-    def _make(self) -> Cluster:
+    def _make(self, on_door: OnDoor) -> Cluster:
         aws, p = self._aws, self._proposal
         if not self._key_pair_id:
             self._key_pair_id, self._written = keys.claim(aws, self._label, self._record), self._record
@@ -171,19 +171,9 @@ class Ec2Change:
         elif p.bastion_image:
             self._launch_bastion(groups)
         kept = [instance for instance in p.inventory.alive if instance not in p.to_remove]
-        found = instances.wait_for_state(
-            aws, {instance.id for instance in [*kept, *self._launched]}, "running"
+        found = self._wait_for_hosts(
+            {instance.id for instance in [*kept, *self._launched]}, groups[1], on_door
         )
-        door = next(
-            i for i in found if i.host.name == (BASTION if self._record.bastion_type else node_name(0))
-        )
-        if groups[1] not in door.groups:
-            # The nodes launch in one call, with the same groups, and only node0 may take SSH.
-            eventually(
-                lambda: aws.ec2.modify_instance_attribute(
-                    InstanceId=door.id, Groups=[*door.groups, groups[1]]
-                )
-            )
         if self._changes_hosts:
             counted = replace(
                 self._record, metered_nodes=0, metered_bastions=0, launches=self._record.launches + 1
@@ -191,6 +181,18 @@ class Ec2Change:
             self._write(meter.metered(counted, found, time.time()))
         self._running = found
         return meter.as_cluster(self._label, aws.region, self._record, found, time.time())
+
+    def _wait_for_hosts(self, ids: set[str], door_group: str, on_door: OnDoor) -> list[Instance]:
+        aws, door_name = self._aws, BASTION if self._record.bastion_type else node_name(0)
+        found = instances.wait_for_state(aws, ids, "running", only=door_name)
+        door = next(instance for instance in found if instance.host.name == door_name)
+        if door_group not in door.groups:
+            # The nodes launch in one call, with the same groups, and only node0 may take SSH.
+            groups = [*door.groups, door_group]
+            eventually(lambda: aws.ec2.modify_instance_attribute(InstanceId=door.id, Groups=groups))
+        cluster = meter.as_cluster(self._label, aws.region, self._record, found, time.time())
+        on_door(cluster)
+        return found if cluster.state == "running" else instances.wait_for_state(aws, ids, "running")
 
     @explained()
     def correct_spending(self, stopped_at: Mapping[str, float | None]) -> Cluster:

@@ -228,12 +228,13 @@ def require_alive(instances: Sequence[Instance]) -> None:
             )
 
 
-def wait_for_state(aws: Aws, ids: Collection[str], state: str) -> list[Instance]:
+def wait_for_state(aws: Aws, ids: Collection[str], state: str, only: str | None = None) -> list[Instance]:
+    """Returns them all once they are in the state, or once the host named `only` is."""
     deadline = time.monotonic() + STATE_WAIT_S
     while True:
         instances = refreshed(aws, ids)
         require_alive(instances)
-        behind = [i.host for i in instances if i.host.state != state]
+        behind = [i.host for i in instances if i.host.state != state and only in (None, i.host.name)]
         if not behind and len(instances) == len(ids):
             return instances
         if time.monotonic() > deadline:

@@ -10,7 +10,7 @@ import pytest
 
 from ec2ddp import cluster, config, state
 from ec2ddp.errors import Ec2ddpError
-from ec2ddp.job import Job, job_from_record
+from ec2ddp.job import Job
 from ec2ddp.node import records
 from ec2ddp.node.paths import Root
 from ec2ddp.node.plan import plan_from_record
@@ -50,7 +50,7 @@ def test_a_run_on_a_node(tmp_path):
     [run] = records.describe_all(Root(str(tmp_path)))
     assert (run["id"], run["state"], run["exit_code"]) == ("train-1225-090000-ab12", "failed", 7)
     plan = plan_from_record(json.loads((FIRST / "plan.json").read_text()))
-    assert (job_from_record(plan.job).secret, plan.setup.commands) == (("HF_TOKEN",), ["make"])
+    assert (Job(**plan.job).secret, plan.setup.commands) == (("HF_TOKEN",), ["make"])
 
 
 def test_a_fetched_run(tmp_path):

@@ -1,4 +1,4 @@
-"""The Python API. The command line is a thin layer over it. docs/python-api.md is the manual."""
+"""The Python API for clusters. The command line is a thin layer over it. docs/python-api.md is the manual."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ec2ddp import cluster as clusters
-from ec2ddp import fetching, lifecycle, providers, runs, starting, state, transfer
+from ec2ddp import fetching, lifecycle, providers, runs, settings, starting, state, transfer
 from ec2ddp.cluster import Cluster
-from ec2ddp.console import Console
+from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.job import Job
 from ec2ddp.lifecycle import Removal
@@ -22,25 +22,22 @@ from ec2ddp.providers.adopted import AdoptedProvider
 from ec2ddp.results import FOLDER as RESULTS_FOLDER
 from ec2ddp.runs import RunInfo
 from ec2ddp.session import Session
-from ec2ddp.spec import ClusterSpec, Target
-from ec2ddp.units import parse_duration
+from ec2ddp.spec import DEFAULT_TARGET, ClusterSpec, Target
+from ec2ddp.units import count, parse_duration
 
 if TYPE_CHECKING:
     from ec2ddp.doctor import Report
     from ec2ddp.providers.ec2.provider import Ec2Provider
 
 MAX_REPLACEMENTS = 10
-# Calling a function is consent, so the API asks no questions unless it is given a console that does.
-_UNATTENDED = Console(yes=True)
-_DEFAULT = Target()
 
 
-def up(spec: ClusterSpec, target: Target = _DEFAULT, console: Console = _UNATTENDED) -> LiveCluster:
+def up(spec: ClusterSpec, target: Target = DEFAULT_TARGET, console: Console = UNATTENDED) -> LiveCluster:
     """Make the cluster match `spec`. In a `with`, it is fetched from and removed at the end."""
     return LiveCluster(lifecycle.up(target, spec, console), target, console, temporary=True)
 
 
-def connect(target: Target = _DEFAULT, console: Console = _UNATTENDED) -> LiveCluster:
+def connect(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED) -> LiveCluster:
     """An existing cluster. In a `with`, only the connection is closed at the end."""
     # The cache spares a call to AWS. It is checked against AWS if a host does not answer.
     cached = clusters.load(target.name)
@@ -63,9 +60,9 @@ def connect(target: Target = _DEFAULT, console: Console = _UNATTENDED) -> LiveCl
     return LiveCluster(cached, target, console)
 
 
-def down(target: Target = _DEFAULT, console: Console = _UNATTENDED) -> Removal:
+def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run: bool = False) -> Removal:
     """Remove the cluster, outputs included. Safe to repeat, and needs neither SSH nor local state."""
-    return lifecycle.down(target, console)
+    return lifecycle.down(target, console, dry_run)
 
 
 class LiveCluster:
@@ -75,6 +72,9 @@ class LiveCluster:
         self._target, self._console, self._temporary = target, console, temporary
         self._session = Session(cluster, lambda: self._provider.admit())
         self._log_offsets: dict[str, Mapping[str, int]] = {}
+
+    def __repr__(self) -> str:
+        return f"<LiveCluster {self.info.name!r}: {count(len(self.info.nodes), 'node')}, {self.info.state}>"
 
     def __enter__(self) -> LiveCluster:
         return self
@@ -197,20 +197,28 @@ class LiveCluster:
         for index, run_id in enumerate(ids):
             self._log_offsets[run_id] = starting.resume(self._session, run_id, ids[:index], self._console)
 
-    def fetch(self, run_id: str | None = None, to: str | os.PathLike[str] = RESULTS_FOLDER) -> list[Path]:
-        """Copy the outputs and logs of a run or a sweep, by default the latest. Returns their folders."""
-        selected = runs.select(self.runs(), run_id)
+    def fetch(
+        self, run_id: str | None = None, to: str | os.PathLike[str] = RESULTS_FOLDER, every: bool = False
+    ) -> list[Path]:
+        """Copy the outputs and logs of a run, a sweep or every run, by default the latest.
+
+        Returns their folders.
+        """
+        selected = self.runs() if every else runs.select(self.runs(), run_id)
         return [fetching.fetch(self._session, run, Path(to), self._console) for run in selected]
 
     def push(self, source: str | os.PathLike[str], destination: str | None = None) -> str:
         """Copy data to every node. A relative destination appears in the working folder of each run."""
         return transfer.push(self._session.open(), Path(source), destination, self._console)
 
-    def execute(self, argv: Sequence[str], hosts: Sequence[str] = ()) -> dict[str, int]:
-        """Run a command on every node, or on the named hosts. Returns each one's exit status."""
+    def execute(self, argv: str | Sequence[str], hosts: str | Sequence[str] = ()) -> dict[str, int]:
+        """Run a command, or shell text, on every node or the named hosts. Returns each one's exit status."""
+        if not argv and not isinstance(argv, str):
+            raise UsageError("Give a command to run.")
+        argv = ("bash", "-c", argv) if isinstance(argv, str) else settings.words("argv", argv)
         session = self._session.open()
-        chosen = list(dict.fromkeys(map(self.info.host, hosts))) or self.info.nodes
-        request = {"argv": list(argv), "preferred": session.preferred_python}
+        chosen = list(dict.fromkeys(map(self.info.host, settings.words("hosts", hosts)))) or self.info.nodes
+        request = {"argv": argv, "preferred": session.preferred_python}
         statuses = session.each(
             chosen,
             lambda host: session.call(
@@ -269,7 +277,7 @@ class LiveCluster:
         return removal
 
     def _keep_for_later(self) -> str:
-        name = "" if self._target.name == _DEFAULT.name else f" (with --name {self._target.name})"
+        name = "" if self._target.name == DEFAULT_TARGET.name else f" (with --name {self._target.name})"
         if isinstance(self._provider, AdoptedProvider):
             return f"the cluster is kept. Run `ec2ddp fetch`, then `ec2ddp down`{name}."
         try:
@@ -287,8 +295,8 @@ class LiveCluster:
 def run(
     spec: ClusterSpec,
     job: Job,
-    target: Target = _DEFAULT,
-    console: Console = _UNATTENDED,
+    target: Target = DEFAULT_TARGET,
+    console: Console = UNATTENDED,
     to: str | os.PathLike[str] = RESULTS_FOLDER,
 ) -> tuple[list[RunInfo], Removal]:
     """Up, train, fetch and down. The last two happen after a failure or Ctrl-C too."""

@@ -2,11 +2,12 @@
 
 import functools
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ec2ddp import settings
 from ec2ddp.batch.resources import Resources
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.job import Job
@@ -18,9 +19,6 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 4
 
 _SECTIONS = (Target, ClusterSpec, Job, Resources)
-# Instance types, launchers and the like are lower case whichever way they were typed.
-_CASELESS = {"region", "instance_type", "bastion_type", "preset", "on_deadline", "launcher", "scheduler"}
-_COMMA_LISTS = {"hosts", "instance_type"}
 # A flag on the left makes the file's answer to the same question moot.
 _REPLACES = {
     "script": ("module",),
@@ -45,7 +43,7 @@ class _Entry:
 def load(section: type[Section], flags: Mapping[str, Any], folder: Path | None = None) -> Section:
     """One group of settings. A flag that is None or empty counts as not given."""
     path = (folder or Path()) / FILE_NAME
-    given = {key: _tidy(key, value) for key, value in flags.items() if value not in (None, [], (), {})}
+    given = {key: value for key, value in flags.items() if value not in (None, [], (), {})}
     moot = {key for flag, value in given.items() if value for key in _REPLACES.get(flag, ())}
     entries = _read(path)
     program = [given.get(key) for key in ("script", "module")]
@@ -64,14 +62,6 @@ def load(section: type[Section], flags: Mapping[str, Any], folder: Path | None =
             line = from_file[error.key].line
             raise UsageError(f"{path} line {line}: {error.key}: {error.problem}") from None
         raise
-
-
-def _tidy(key: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        if key in _COMMA_LISTS:
-            value = [part for item in value for part in item.replace(",", " ").split()]
-        return tuple(_tidy(key, item) for item in value)
-    return value.strip().lower() if key in _CASELESS and isinstance(value, str) else value
 
 
 def _read(path: Path) -> Mapping[str, _Entry]:
@@ -148,12 +138,12 @@ def _convert(key: str, node: Any) -> Any:
         raise ValueError("no such key. " + (f"Did you mean {close[0]}?" if close else "See `ec2ddp init`."))
     if node.id == "scalar" and not node.style and value.lower() in ("", "~", "null"):
         return MISSING
-    if isinstance(value, str) and typing.get_origin(kinds[key]) is tuple:
-        import shlex
-
-        value = shlex.split(value) if key == "args" else [value]
     try:
-        return _tidy(key, pydantic.TypeAdapter(kinds[key]).validate_python(value))
+        if typing.get_origin(kinds[key]) is Sequence:
+            return settings.words(key, value)
+        return pydantic.TypeAdapter(kinds[key]).validate_python(value)
+    except SettingError as error:
+        raise ValueError(error.problem) from None
     except pydantic.ValidationError as error:
         raise ValueError(f"{error.errors()[0]['msg'].split(',')[0].lower()}, not {value!r}.") from None
 

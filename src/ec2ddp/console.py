@@ -64,6 +64,10 @@ class Console:
             _discard(sys.stderr)  # A closed terminal must not cut a clean-up short.
 
 
+# Calling a function is consent, so the API asks no questions unless it is given a console that does.
+UNATTENDED = Console(yes=True)
+
+
 def _discard(stream: TextIO) -> None:
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

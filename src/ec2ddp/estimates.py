@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 from ec2ddp import cost, presets, prices, providers
 from ec2ddp.prices import Price
-from ec2ddp.spec import ClusterSpec, Target
+from ec2ddp.spec import DEFAULT_TARGET, FALLBACK_REGION, ClusterSpec, Target
 
 if TYPE_CHECKING:
     from ec2ddp.providers.ec2.aws import Aws
-
-FALLBACK_REGION = "us-east-1"
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def connect(target: Target, region: str | None, patient: bool = False) -> "Aws":
     return Aws(region, target.profile, FALLBACK_REGION, patient)
 
 
-def estimate(spec: ClusterSpec, target: Target = Target(), offline: bool = False) -> Estimate:  # noqa: B008
+def estimate(spec: ClusterSpec, target: Target = DEFAULT_TARGET, offline: bool = False) -> Estimate:
     """What a cluster would cost for each hour. An unknown price is None, and so is any sum with it."""
     region = region_of(target, spec)
     offers = prices.offers(region)

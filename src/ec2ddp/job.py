@@ -11,9 +11,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from ec2ddp import bundled
+from ec2ddp import bundled, settings
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.units import parse_duration
 
@@ -69,29 +68,30 @@ class Job:
 
     script: str | None = None
     module: str | None = None
-    args: tuple[str, ...] = ()
+    args: Sequence[str] = ()
     project: str = "."
     launcher: str | None = None
     nproc_per_node: int | None = None
     rank_args: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    secret: tuple[str, ...] = ()
+    secret: Sequence[str] = ()
     python: str | None = None
     activate: str | None = None
-    setup: tuple[str, ...] = ()
+    setup: Sequence[str] = ()
     requirements: str | None = None
     no_setup: bool = False
     data: Mapping[str, str] = field(default_factory=dict)
     checkpoint: str | None = None
-    per_node: tuple[str, ...] = ()
+    per_node: Sequence[str] = ()
     fresh: bool = False
     restarts: int = 0
     hang_timeout: str | None = None
     nccl_debug: bool = False
     mirror_every: str = "1m"
-    sweep: tuple[str, ...] = ()
+    sweep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        settings.normalise(self)
         if self.script and self.module:
             raise SettingError("module", "give a script or a module, not both.")
         if self.module and not all(part.isidentifier() for part in self.module.split(".")):
@@ -238,12 +238,6 @@ def secret_values(names: Sequence[str]) -> dict[str, str]:
     if missing := [name for name in names if not os.environ.get(name)]:
         raise SettingError("secret", f"{missing[0]} is not set in your environment. Export it first.")
     return {name: os.environ[name] for name in names}
-
-
-def job_from_record(record: Mapping[str, Any]) -> Job:
-    """The inverse of `dataclasses.asdict` followed by JSON."""
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
-    return Job(**values)
 
 
 def new_run_id(job: Job) -> str:

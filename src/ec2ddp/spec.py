@@ -3,14 +3,18 @@
 import ipaddress
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from ec2ddp import settings
 from ec2ddp.errors import SettingError
 from ec2ddp.units import parse_limit
 
 MAX_NODES = 512
 DEFAULT_TTL = "8h"
 DEFAULT_IDLE = "1h"
+# For questions that any region can answer.
+FALLBACK_REGION = "us-east-1"
 
 _ID_FORMS = {
     "ami": (r"ami-[0-9a-f]{8,17}", "an image id such as ami-0123456789abcdef0"),
@@ -32,6 +36,7 @@ class Target:
     owner: str | None = None
 
     def __post_init__(self) -> None:
+        settings.normalise(self)
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", self.name):
             raise SettingError("name", f"{self.name!r} must be 1 to 40 letters, digits, - or _.")
         if self.region is not None and not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", self.region):
@@ -40,15 +45,18 @@ class Target:
             raise SettingError("owner", f"{self.owner!r} is not an owner as `ec2ddp ls` shows them.")
 
 
+DEFAULT_TARGET = Target()
+
+
 @dataclass(frozen=True)
 class ClusterSpec:
     """What `up` is asked for. None means the default, or on an existing cluster, as it is."""
 
     nodes: int | None = None
     local: bool = False
-    hosts: tuple[str, ...] = ()
+    hosts: Sequence[str] = ()
     preset: str | None = None
-    instance_type: tuple[str, ...] = ()
+    instance_type: Sequence[str] = ()
     ami: str | None = None
     disk: int | None = None
     subnet: str | None = None
@@ -67,6 +75,7 @@ class ClusterSpec:
     capacity_reservation: str | None = None
 
     def __post_init__(self) -> None:
+        settings.normalise(self)
         if self.nodes is not None and not 1 <= self.nodes <= MAX_NODES:
             raise SettingError("nodes", f"give a number from 1 to {MAX_NODES}. `down` removes a cluster.")
         if self.disk is not None and not 8 <= self.disk <= 16384:

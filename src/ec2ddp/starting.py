@@ -10,7 +10,7 @@ from ec2ddp import parallel, planning, project, runs, transfer
 from ec2ddp.cluster import Host
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
-from ec2ddp.job import Job, Variant, check_runnable, job_from_record, secret_values, variants
+from ec2ddp.job import Job, Variant, check_runnable, secret_values, variants
 from ec2ddp.node import files
 from ec2ddp.node.plan import Plan, plan_from_record
 from ec2ddp.planning import Node
@@ -128,7 +128,7 @@ def resume(session: Session, run_id: str, after: Sequence[str], console: Console
             f"Run {run_id} needs {len(old.peers)} nodes. Run `ec2ddp up --nodes {len(old.peers)}`."
         )
     digest, requirements = (old.setup.digest, old.setup.requirements) if old.setup else (None, None)
-    job = replace(job_from_record(old.job), nproc_per_node=old.nproc)
+    job = replace(Job(**old.job), nproc_per_node=old.nproc)
     run = planning.Run(old.about, job, digest, requirements, after=after)
     nodes = _checked_nodes(session, run, len(old.peers), console)
     _complete_code(session, run_id, [node.host for node in nodes], stored[holder]["deployed"])

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from ec2ddp.batch import allocation, submit
+from ec2ddp.batch import allocation, submitting
 from ec2ddp.batch.resources import Resources
 from ec2ddp.batch.scheduler import named
 from ec2ddp.errors import SettingError
@@ -27,7 +27,7 @@ def script_for(account, scheduler="pbs", job=None, **resources):
     job = Job(
         **{"script": "train.py", "project": str(account.project), "python": sys.executable, **(job or {})}
     )
-    (script,) = submit.plan(job, Resources(**resources), named(scheduler), "default").scripts.values()
+    (script,) = submitting.plan(job, Resources(**resources), named(scheduler), "default").scripts.values()
     return script
 
 

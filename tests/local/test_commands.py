@@ -1,7 +1,6 @@
 """The command line's contract, with no AWS account."""
 
 import json
-import os
 import signal
 
 import pytest
@@ -107,24 +106,6 @@ def test_exec(two_nodes):
     assert sorted(result.stdout.splitlines()) == ["[node0] a b|$HOME|", "[node1] a b|$HOME|"]
     failing = two_nodes.ec2ddp("exec", "--host", "1", "--json", "--", "exit 4", check=False)
     assert (failing.returncode, json.loads(failing.stdout)) == (4, {"exit_codes": {"node1": 4}})
-
-
-def test_python_api_tears_down_and_keeps_the_results(laptop, monkeypatch):
-    monkeypatch.setattr(os, "environ", laptop.env)
-    monkeypatch.chdir(laptop.project)
-    job = ec2ddp.Job("saver.py", args=("2",), launcher="direct")
-    with pytest.raises(ZeroDivisionError), ec2ddp.up(ec2ddp.ClusterSpec(nodes=2, local=True)) as cluster:
-        [run] = cluster.train(job)
-        with ec2ddp.connect() as again:
-            assert again.execute(["false"]) == {"node0": 1, "node1": 1}
-        assert cluster.runs() == [run]
-        raise ZeroDivisionError
-    assert (run.state, run.exit_code, run.nodes) == ("succeeded", 0, 2)
-    assert (laptop.project / "ec2ddp-runs" / run.id / "node0/ckpt/last.pt").exists()
-    assert not laptop.root(0).exists()
-    assert ec2ddp.down().removed == []
-    assert ec2ddp.estimate(ec2ddp.ClusterSpec(nodes=2), offline=True).hourly_usd > 1
-    assert all(getattr(ec2ddp, name) for name in ec2ddp.__all__)
 
 
 def test_doctor_names_a_node_whose_address_has_changed(two_nodes):

@@ -54,7 +54,7 @@ def read_nodefile(path: Path) -> list[str]:
 
 def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, name: str = "default") -> int:
     """Returns the exit status: of the first run that failed, if it is a sweep."""
-    from ec2ddp.batch import submit
+    from ec2ddp.batch import submitting
     from ec2ddp.batch.login import Login
     from ec2ddp.batch.scheduler import NoSchedulerError, discover, named
 
@@ -67,16 +67,16 @@ def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, nam
         with contextlib.suppress(NoSchedulerError):
             scheduler = discover(login, "pbs")
     resources = replace(resources, gpus_per_node=_gpus_per_node(allocation, login))
-    planned = submit.plan(job, resources, scheduler, name, in_allocation=True)
-    submit.describe(planned, console)
+    planned = submitting.plan(job, resources, scheduler, name, in_allocation=True)
+    submitting.describe(planned, console)
     if dry_run:
         console.output(os.fsencode("\n".join(planned.scripts.values())))
         return 0
-    folders = submit.deploy(planned, login, console)
+    folders = submitting.deploy(planned, login, console)
     status = 0
     try:
         for variant, folder in zip(planned.variants, folders, strict=True):
-            run = submit.record(planned, variant, folder, allocation.job_id)
+            run = submitting.record(planned, variant, folder, allocation.job_id)
             console.say(f"Running {run.id} on {count(run.nodes, 'node')} of job {run.job_id}")
             code = _foreground(run, login, console)
             console.say(f"{run.id} ended with exit status {code}. Its files are in {folder}/work.")

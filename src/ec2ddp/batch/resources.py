@@ -1,8 +1,10 @@
 """What a job asks of a scheduler, and the software that it runs in."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ec2ddp import settings
 from ec2ddp.errors import SettingError
 from ec2ddp.spec import MAX_NODES
 from ec2ddp.units import parse_duration
@@ -38,15 +40,16 @@ class Resources:
     queue: str | None = None
     partition: str | None = None
     account: str | None = None
-    directive: tuple[str, ...] = ()
+    directive: Sequence[str] = ()
     remote_shell: str = "ssh"
-    modules: tuple[str, ...] = ()
+    modules: Sequence[str] = ()
     conda: str | None = None
     conda_dir: str = "~/miniforge3"
     venv: str | None = None
     image: str | None = None
 
     def __post_init__(self) -> None:
+        settings.normalise(self)
         for key, (pattern, meaning) in _FORMS.items():
             if (text := getattr(self, key)) is not None and not re.fullmatch(pattern, text, re.ASCII):
                 raise SettingError(key, f"{text!r} is not {meaning}.")

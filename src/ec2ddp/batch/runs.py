@@ -70,7 +70,9 @@ def recorded(name: str) -> list[Submitted]:
 def find(run_id: str | None, name: str) -> list[Submitted]:
     """The run, or the sweep's runs, of that id. None means the latest. Needs no network."""
     known = recorded(name)
-    return known[-1:] if run_id is None else [run for run in known if run_id in (run.id, run.sweep)]
+    if known and run_id is None:
+        run_id = known[-1].sweep or known[-1].id
+    return [run for run in known if run_id in (run.id, run.sweep)]
 
 
 def statuses(runs: Sequence[Submitted]) -> list[Status]:

@@ -77,10 +77,10 @@ def register(app: typer.Typer) -> None:
 @with_groups(job=JOB, resources=_group(*_FLAGS), target=NAME, console=CONSOLE)
 def submit(job: Job, resources: Resources, target: Target, console: Console, dry_run: DryRun = False) -> None:
     """Queue a job, or a sweep of them, on a PBS or Slurm cluster."""
-    from ec2ddp.batch import submit as submission
+    from ec2ddp.batch import submission, submitting
 
     if not dry_run:
-        runs = submission.submit(job, resources, target.name, console)
+        runs = submission.submit(job, resources, target, console).runs
         if console.json:
             keys = ("id", "job_id", "scheduler", "folder", "params")
             print_json({"sweep": runs[0].sweep, "runs": [{k: getattr(r, k) for k in keys} for r in runs]})
@@ -89,8 +89,8 @@ def submit(job: Job, resources: Resources, target: Target, console: Console, dry
             console.say(f"`ec2ddp logs {runs[0].id} --follow{name}` shows its output.")
             print(runs[0].sweep or runs[0].id)
         return
-    plan = submission.dry_run(job, resources, target.name)
-    submission.describe(plan, console)
+    plan = submitting.dry_run(job, resources, target.name)
+    submitting.describe(plan, console)
     if setup := plan.request.software.installation:
         console.say("\n  ".join(["First, on the login node, unless it was done before:", *setup]))
     if console.json:

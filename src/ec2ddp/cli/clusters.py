@@ -42,9 +42,9 @@ def print_requests(spec: ClusterSpec, target: Target, console: Console) -> None:
 @with_groups(target=TARGET, console=CONSOLE)
 def down(target: Target, console: Console, dry_run: DryRun = False) -> None:
     """Remove a cluster and everything that was made for it."""
-    from ec2ddp import lifecycle
+    from ec2ddp import api
 
-    removal = lifecycle.down(target, console, dry_run)
+    removal = api.down(target, console, dry_run)
     if console.json:
         print_json({**asdict(removal), "logs": removal.logs and str(removal.logs), "dry_run": dry_run})
     elif removal.removed and not dry_run:
@@ -103,23 +103,10 @@ def ls(
     all_regions: Annotated[bool, typer.Option("--all-regions", help="Search every region.")] = False,
 ) -> None:
     """List the account's clusters, and this machine's."""
-    from ec2ddp import cluster as clusters
-    from ec2ddp import estimates, providers, state
+    from ec2ddp import listing
     from ec2ddp.cli import views
 
-    known = [cluster for cluster in map(clusters.load, state.cluster_names()) if cluster]
-    found = [cluster for cluster in known if cluster.provider != "ec2"]
-    if found == known != [] and not providers.aws_is_set_up(target) and not all_regions:
-        console.say("No AWS credentials are set up, so AWS was not asked.")
-    else:
-        from ec2ddp.providers.ec2.aws import Aws
-        from ec2ddp.providers.ec2.provider import list_clusters
-
-        remembered = sorted({cluster.region for cluster in known if cluster.region})
-        fallback = estimates.FALLBACK_REGION if all_regions else next(iter(remembered), None)
-        aws = Aws(target.region, target.profile, fallback)
-        regions = None if all_regions else [aws.region, *([] if target.region else remembered)]
-        found += list_clusters(aws, regions, console)
+    found = listing.ls(target, console, all_regions)
     if console.json:
         print_json({"clusters": [views.status_document(cluster, None) for cluster in found]})
     elif found:

@@ -33,7 +33,7 @@ def execute(
     from ec2ddp import api
 
     with api.connect(target, console) as live:
-        statuses = live.execute(["bash", "-c", *command] if len(command) == 1 else command, host or ())
+        statuses = live.execute(command[0] if len(command) == 1 else command, host or ())
     if console.json:
         print_json({"exit_codes": statuses})
     for name, status in statuses.items():

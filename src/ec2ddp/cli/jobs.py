@@ -19,7 +19,7 @@ from ec2ddp.units import count
 
 if TYPE_CHECKING:
     from ec2ddp.api import LiveCluster
-    from ec2ddp.batch.runs import Submitted
+    from ec2ddp.batch.submission import Submission
     from ec2ddp.runs import RunInfo
 
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return once the run has started.")]
@@ -129,23 +129,22 @@ def resume(target: Target, console: Console, run_id: RunId = None, detach: Detac
     """Go on with a run from its checkpoint. Lost or stopped hosts are brought back first."""
     from ec2ddp import api
 
-    if _submitted(run_id, target):
+    if _submitted(run_id, target, console):
         raise UsageError("A scheduler's run is not resumed. Submit it again: it takes over the checkpoint.")
     with api.connect(target, console) as live:
         _attend(live, live.resume(run_id), target, console, detach)
 
 
-def _submitted(run_id: str | None, target: Target) -> list["Submitted"]:
-    """The scheduler's runs that are meant. With no id, a cluster of the name comes first."""
+def _submitted(run_id: str | None, target: Target, console: Console) -> "Submission | None":
+    """The scheduler's runs, if they are meant. With no id, a cluster of the name comes first."""
     from ec2ddp import state
-    from ec2ddp.batch import runs
+    from ec2ddp.batch import runs, submission
 
-    if run_id is None and state.cluster_folder(target.name).exists():
-        return []
-    found = runs.find(run_id, target.name)
-    if run_id and not found and runs.recorded(target.name) and not state.cluster_folder(target.name).exists():
-        raise UsageError(f"{run_id!r} names no run. `ec2ddp status` lists them.")
-    return runs.find(found[0].sweep, target.name) if found and not run_id and found[0].sweep else found
+    if state.cluster_folder(target.name).exists():
+        meant = run_id and runs.find(run_id, target.name)
+    else:
+        meant = runs.recorded(target.name)
+    return submission.submitted(run_id, target, console) if meant else None
 
 
 @with_groups(target=TARGET, console=CONSOLE)
@@ -161,21 +160,16 @@ def logs(
 ) -> None:
     """Print a run's output."""
     from ec2ddp import api
-    from ec2ddp.batch import runs as batch
 
     with _detaching(run_id or "RUN", target, console):
-        if submitted := _submitted(run_id, target):
+        if submitted := _submitted(run_id, target, console):
             number = (node or "").removeprefix("node")
             if node and not number.isdecimal():
                 raise UsageError(f"{node!r} is not a node such as node1.")
-            codes = [
-                batch.show_logs(s, console, follow, int(number) if node else None, rank) for s in submitted
-            ]
+            codes = submitted.logs(follow, int(number) if node else None, rank)
             if console.json:
-                print_json(
-                    {"runs": [{"id": s.id, "exit_code": c} for s, c in zip(submitted, codes, strict=True)]}
-                )
-            raise typer.Exit(next(filter(None, codes), 0) if follow else 0)
+                print_json({"runs": [{"id": key, "exit_code": code} for key, code in codes.items()]})
+            raise typer.Exit(next(filter(None, codes.values()), 0) if follow else 0)
         with api.connect(target, console) as live:
             results = [_announced(run, console) for run in live.logs(run_id, follow, node, rank)]
     with contextlib.suppress(*([] if follow else [typer.Exit])):
@@ -186,13 +180,9 @@ def logs(
 def stop(target: Target, console: Console, run_id: RunId = None) -> None:
     """End a run: every process of it, and no other."""
     from ec2ddp import api
-    from ec2ddp.batch import runs as batch
 
-    if submitted := _submitted(run_id, target):
-        batch.stop(submitted, console)
-        states = dict(
-            zip((s.id for s in submitted), (s.state for s in batch.statuses(submitted)), strict=True)
-        )
+    if submitted := _submitted(run_id, target, console):
+        states = {key: status.state for key, status in submitted.stop().items()}
     else:
         with api.connect(target, console) as live:
             states = {run.id: run.state for run in live.stop(run_id)}
@@ -212,12 +202,12 @@ def fetch(
 ) -> None:
     """Bring back a run's outputs and logs from every node."""
     from ec2ddp import api
-    from ec2ddp.batch import runs as batch
+    from ec2ddp.batch.runs import recorded
+    from ec2ddp.batch.submission import Submission
 
-    if submitted := _submitted(run_id, target):
-        folders = [batch.fetch(s, to, console) for s in (batch.recorded(target.name) if every else submitted)]
+    if submitted := _submitted(run_id, target, console):
+        folders = (Submission(recorded(target.name), console) if every else submitted).fetch(to)
     else:
         with api.connect(target, console) as live:
-            wanted = [run.id for run in live.runs()] if every else [run_id]
-            folders = [folder for one in wanted for folder in live.fetch(one, to)]
+            folders = live.fetch(run_id, to, every)
     print_json({"folders": list(map(str, folders))}) if console.json else print(*folders, sep="\n")

@@ -9,7 +9,6 @@ import typer
 from ec2ddp.cli.options import RESULTS, Json
 from ec2ddp.cli.output import print_json, print_table
 from ec2ddp.console import Console
-from ec2ddp.errors import Ec2ddpError
 
 
 def report(
@@ -29,22 +28,16 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Compare fetched runs: loss, accuracy, throughput and cost."""
-    from ec2ddp.report import folders, page, table
+    from ec2ddp.report import comparing, table
 
     console = Console()
-    found = [folders.read_run(folder, console) for folder in folders.find(runs or [], root, name)]
-    if html:
-        try:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(page.render(found), encoding="utf-8")
-        except OSError as error:
-            raise Ec2ddpError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
+    found = comparing.compare(runs or (), root, html, name, console)
     if as_json:
-        print_json({"runs": [asdict(run.summary) for run in found]})
+        print_json({"runs": list(map(asdict, found))})
     else:
-        print_table(table.HEADER, [table.cells(run.summary) for run in found])
+        print_table(table.HEADER, map(table.cells, found))
         for run in found:
-            for note in run.summary.notes:
-                console.warn(table.printable(f"{run.summary.id}: {note}"))
+            for note in run.notes:
+                console.warn(table.printable(f"{run.id}: {note}"))
     if html:
         console.say(f"Wrote {html}")

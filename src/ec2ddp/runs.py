@@ -195,7 +195,7 @@ class Follower:
         failure, give_up_at = None, float("inf")
         try:
             while pending and time.monotonic() < give_up_at:
-                done, pending = wait(pending, 0.5, FIRST_COMPLETED)
+                done, pending = wait(pending, 0.5 if ended or failure else 5, FIRST_COMPLETED)
                 for reader in done:
                     if isinstance(reader.exception(), UnreachableError):
                         # If that node is gone, the others are about to say so.

@@ -17,6 +17,8 @@ HANDSHAKE_WAIT_S = 60
 # Some instance types forget a TCP connection after 350 idle seconds.
 KEEPALIVE_S = 20
 WINDOW_BYTES = 4 << 20
+# paramiko wakes ten times a second for each host, to see whether a keepalive or new keys are due.
+IDLE_CHECK_S = 5
 
 # Without a handler, paramiko prints a traceback for each host that is still booting.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -141,6 +143,7 @@ class Tunnel:
             if isinstance(error, HostKeyError):
                 raise
             raise UnreachableError(host.name, f"logging in as {self._cluster.user} failed: {error}") from None
+        stream.settimeout(IDLE_CHECK_S)
         return connection
 
 

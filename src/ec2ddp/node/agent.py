@@ -13,13 +13,12 @@ import time
 from typing import Any, Callable
 
 from . import entry, environment, facts, files, locks, processes, records, serving, workspace
+from .logbook import batching_s
 from .paths import Root
 from .serving import Caller
 from .wire import CHUNK_BYTES, GREETING, NodeError, Wire
 
 STOP_WAIT_S = 90
-# Lines travel in batches: each message costs the node time that the job could use.
-LOG_POLL_S = 0.25
 
 # What `probe` found, for the operations after it, and the runners that await their plans.
 _found: dict[str, Any] = {}
@@ -113,6 +112,7 @@ def read_log(caller: Caller, run: str, offset: int, follow: bool) -> Any:
     with open(paths.log, "rb") as log:
         log.seek(min(offset, os.path.getsize(paths.log)))
         unfinished, ended = b"", locks.when_released(paths.lock) if follow else None
+        began = time.monotonic()
         while True:
             going = ended and not ended.is_set()
             while chunk := log.read(CHUNK_BYTES):
@@ -121,7 +121,7 @@ def read_log(caller: Caller, run: str, offset: int, follow: bool) -> Any:
                     caller.wire.send_data(lines + newline)
             if not (ended and going):
                 return records.describe(paths)
-            ended.wait(LOG_POLL_S)
+            ended.wait(batching_s(began))  # Each message costs the node time that the job could use.
 
 
 def log_checksum(caller: Caller, run: str, size: int) -> str | None:

@@ -13,7 +13,7 @@ from .paths import RunPaths
 from .plan import Plan
 from .wire import Wire
 
-BEAT_S = 0.5
+BEAT_S = 1
 JOIN_WAIT_S = 7
 # Lets the rank that failed first finish its traceback before anything is signalled.
 SETTLE_S = 0.5
@@ -181,7 +181,7 @@ class Coordinator:
         deadline = time.monotonic() + wait_s
         head = self._plan.peers[0]
         while len(results) < len(self._plan.peers):
-            node, message = self._next_event(0.2)
+            node, message = self._next_event(BEAT_S)
             if message.get("event") == event:
                 results[node] = message.get("result")
             if time.monotonic() > deadline:

@@ -9,7 +9,9 @@ import contextlib
 import fcntl
 import glob
 import json
+import math
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -25,6 +27,8 @@ LAST_BOOT_END = "/run/ec2ddp/last-boot-end.json"
 BALLAST = "/var/lib/ec2ddp/ballast"
 PORT = 29399
 POLL_S = 0.25
+# The longest sleep. A word on the radio, as after new limits, ends it at once.
+NAP_S = 10
 # For the run to save its work and be mirrored.
 GRACE_S = 50
 # A host that is started again after its deadline gets this long for `up` to bring a new one.
@@ -109,6 +113,10 @@ class Guard:
         with contextlib.suppress(OSError):
             self.radio.bind(("", PORT))
 
+    @property
+    def look_every_s(self) -> float:
+        return float(min(30, (self.limits["idle_s"] or 600) / 8))
+
     def reload(self) -> None:
         limits = read(f"{self.root}/limits.json")
         keys = ("deadline", "idle_s")
@@ -156,17 +164,18 @@ class Guard:
         while True:
             with contextlib.suppress(Exception):  # Nothing here may keep the deadline from being checked.
                 self.reload()
-                self.share_activity(min(30, (self.limits["idle_s"] or 600) / 8))
+                self.share_activity(self.look_every_s)
             at_boot = at_boot or self.limits
             deadline, idle_s = self.limits["deadline"], self.limits["idle_s"]
-            if deadline and time.time() >= max(deadline, not_before if self.limits == at_boot else 0):
+            due = max(deadline, not_before if self.limits == at_boot else 0) if deadline else math.inf
+            if time.time() >= due:
                 return "deadline"
             if idle_s and time.monotonic() - self.used >= idle_s:
                 return "idle"
-            if time.time() - noted > 10:
+            if time.time() - noted >= NAP_S:
                 noted = time.time()
                 write(LAST_SEEN, (noted, False))
-            time.sleep(POLL_S)
+            select.select([self.radio], [], [], max(0, min(NAP_S, self.look_every_s, due - time.time())))
 
     def let_runs_end(self) -> None:
         """The door waits for the nodes too, because they mirror their outputs to it."""

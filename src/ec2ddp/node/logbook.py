@@ -17,6 +17,11 @@ REDRAW_EVERY_S = 2
 _CURSOR_MOVES = re.compile(rb"\x1b\[[0-9;?]*[A-HJKhl]")
 
 
+def batching_s(began: float) -> float:
+    """How long lines may wait for others: hardly at all in a short job, and up to a second in a long one."""
+    return min(1, 0.05 + (time.monotonic() - began) / 20)
+
+
 class Logbook:
     def __init__(self, path: str, node: str, secrets: Iterable[str]) -> None:
         self.node = node

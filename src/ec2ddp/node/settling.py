@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import time
 from typing import Any
 
 from . import entry, files
-from .guard import LAST_BOOT_END, STATUS_FILE
+from .guard import LAST_BOOT_END, PORT, STATUS_FILE
 from .serving import Caller
 from .wire import NodeError
 
@@ -43,7 +44,9 @@ def set_limits(caller: Caller, limits: dict[str, Any]) -> None:
                 "the guard that enforces the deadline is not running. The image needs cloud-init and "
                 "python3; see /var/log/ec2ddp-guard.log."
             )
-        time.sleep(0.05)
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as radio:
+            radio.sendto(b"limits", ("127.0.0.1", PORT))
+        time.sleep(0.02)
 
 
 def last_power_off(caller: Caller) -> Any:

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import select
 import selectors
 import shlex
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from typing import Any
 
 from . import entry, files, processes
-from .logbook import Logbook, Source
+from .logbook import Logbook, Source, batching_s
 from .paths import RunPaths
 from .plan import Plan
 from .wire import CHUNK_BYTES, NodeError
 
-# A trickle of output is left to gather in its pipe, which holds 64 kB, and not read write by write.
-TRICKLE_BYTES = 4096
-TRICKLE_PAUSE_S = 0.05
+# Each wake-up of the runner costs the job, so output is left to gather in its pipes and read in batches.
+# A pause is short enough that a job which writes this fast never has to wait for it.
+UNHINDERED_BYTES_PER_S = 1 << 20
+DEFAULT_PIPE_BYTES = 1 << 16
+# For all ranks together. Past 64 MB, Linux gives the user's further pipes a single page each.
+MAX_PIPE_BYTES = 16 << 20
+_F_SETPIPE_SZ = 1031
 
 # torchrun and mpirun start this in place of Python (PYTHON_EXEC), which gives each rank a log and an
 # exit status of its own. The trap keeps the shell alive to report when its group is signalled.
@@ -49,6 +56,7 @@ class Workload:
         self._exits: list[dict[str, Any]] = []
         self._rank_sources: dict[int, Source] = {}
         self._event_text = b""
+        self._pipe_bytes = min(UNHINDERED_BYTES_PER_S, MAX_PIPE_BYTES // plan.nproc)
         self._make_hooks()
         threading.Thread(target=self._pump, daemon=True).start()
 
@@ -151,8 +159,16 @@ class Workload:
             finally:
                 os.close(writing)
             os.set_blocking(reading, False)
-            self._selector.register(reading, selectors.EVENT_READ, source or Source(self._logbook, None))
+            self._listen_to(reading, source or Source(self._logbook, None))
             return process
+
+    def _listen_to(self, pipe: int, source: Source | None) -> None:
+        enlarged = False
+        with contextlib.suppress(OSError):
+            enlarged = sys.platform == "linux" and bool(fcntl.fcntl(pipe, _F_SETPIPE_SZ, self._pipe_bytes))
+        if not enlarged:
+            self._pipe_bytes = DEFAULT_PIPE_BYTES
+        self._selector.register(pipe, selectors.EVENT_READ, source)
 
     def _make_hooks(self) -> None:
         hooks = self._paths.hooks
@@ -168,7 +184,9 @@ class Workload:
             os.mkfifo(f"{hooks}/{name}", 0o600)
             # Open for writing too, so that the pipe never reports an end between attempts.
             pipe = os.open(f"{hooks}/{name}", os.O_RDWR | os.O_NONBLOCK)
-            self._selector.register(pipe, selectors.EVENT_READ, source)
+            self._listen_to(pipe, source)
+            if source is None:
+                self._events = pipe
 
     def _hook_env(self) -> dict[str, str]:
         env = {"PYTHON_EXEC": f"{self._paths.hooks}/python"}
@@ -191,9 +209,14 @@ class Workload:
         return self._plan.node_rank * self._plan.nproc + local_rank
 
     def _pump(self) -> None:
+        began = time.monotonic()
         while True:
-            if self._selector.select(0.2) and self._read_ready() < TRICKLE_BYTES:
-                time.sleep(TRICKLE_PAUSE_S)
+            if self._selector.select() and self._read_ready() < self._pipe_bytes / 16:
+                longest_s = min(
+                    self._pipe_bytes / UNHINDERED_BYTES_PER_S, (self._plan.hang_timeout_s or 4) / 4
+                )
+                # A rank's start or exit ends the pause.
+                select.select([self._events], [], [], min(longest_s, batching_s(began)))
 
     def _drain(self) -> None:
         # Bounded, because an orphan may be writing without pause.

@@ -62,7 +62,7 @@ class RunInfo:
         return None if self.hourly_usd is None else self.hourly_usd * self.duration_s / 3600
 
 
-def _info(record: Mapping[str, Any]) -> RunInfo:
+def from_record(record: Mapping[str, Any]) -> RunInfo:
     return RunInfo(**{f.name: record[f.name] for f in fields(RunInfo) if f.name in record})
 
 
@@ -92,11 +92,16 @@ def survey_runs(
             raise error
     own = [run for answer in answers.values() for run in answer[""]]
     mirrored = [run for answer in answers.values() for node in sorted(answer) if node for run in answer[node]]
-    merged: dict[str, RunInfo] = {}
-    for run in map(_info, [*own, *mirrored]):
-        if run.id not in merged or (run.active and not merged[run.id].active):
-            merged[run.id] = run
-    return sorted(merged.values(), key=lambda run: run.created), list(errors.values())
+    return merged([from_record(run) for run in (*own, *mirrored)]), list(errors.values())
+
+
+def merged(reports: Sequence[RunInfo]) -> list[RunInfo]:
+    """Each run once, oldest first. The first report of it counts, unless another says that it goes on."""
+    runs: dict[str, RunInfo] = {}
+    for run in reports:
+        if run.id not in runs or (run.active and not runs[run.id].active):
+            runs[run.id] = run
+    return sorted(runs.values(), key=lambda run: run.created)
 
 
 def select(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:
@@ -226,4 +231,4 @@ class Follower:
 
         request = {"run": self._run_id, "offset": self._offsets[name], "follow": follow, **where}
         record = self._session.call(host, "read_log", on_data=show, **request)
-        return _info(record) if record else None
+        return from_record(record) if record else None

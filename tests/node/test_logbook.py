@@ -38,6 +38,18 @@ def test_a_progress_bar_leaves_a_frame_now_and_then(logged, monkeypatch):
     assert logged(frames).splitlines()[:2] == [b">   0%", b">   1%"]
 
 
+def test_stacked_bars_are_thinned_too_but_what_is_printed_between_them_stays(logged, monkeypatch):
+    def below(rows, frame):  # As tqdm draws it.
+        return [b"\n" * rows, b"\r" + frame, b"\x1b[A" * rows]
+
+    inner = [piece for step in range(50) for piece in (*below(1, b"batch %d" % step), *below(2, b"layer"))]
+    stream = [b"\repoch 0", *inner, b"loss 1\n", *inner, b"\repoch 1\n"]
+    for chunks in (stream, [b"".join(stream)]):
+        assert logged(chunks) == b"> epoch 0\n> loss 1\n> epoch 1\n"
+    monkeypatch.setattr(logbook, "REDRAW_EVERY_S", 0)
+    assert logged(stream).count(b"> batch 7\n") == 2
+
+
 def test_an_endless_line_is_cut_but_not_through_a_secret(logged):
     written = logged([b"x" * logbook.MAX_LINE_BYTES + b"hun", b"ter2\n"], ["hunter2"])
     assert written.count(b"\n") == 2 and written.endswith(b"x***\n")

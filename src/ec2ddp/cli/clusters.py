@@ -76,7 +76,7 @@ def status(
             if watch:
                 from ec2ddp.cli import watch as watching
 
-                return watching.watch(live)
+                return watching.watch(live.session)
             try:
                 runs = live.runs() if cluster.running else []
             except Ec2ddpError as error:

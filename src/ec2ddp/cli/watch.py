@@ -1,22 +1,20 @@
 """`status --watch`: each node's GPUs, network and last output, the loss, and the money."""
 
+import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
-from ec2ddp.api import LiveCluster
 from ec2ddp.cli import views
 from ec2ddp.cli.output import format_table
-from ec2ddp.cluster import Cluster, Host
-from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
-from ec2ddp.runs import RunInfo
+from ec2ddp.cluster import Host
+from ec2ddp.sampling import Sample, Snapshot, snapshots
+from ec2ddp.session import Session
 from ec2ddp.units import format_duration, format_size
 
-REDRAW_S = 2
-ASK_AWS_EVERY_S = 60
 CURVE_WIDTH = 48
+IDLE_BELOW_PERCENT = 10
+HEADER = ("node", "gpu", "gpu memory", "in/s", "out/s", "last output")
 _BARS = "▁▂▃▄▅▆▇█"
 _STATE_COLOURS = {
     "running|succeeded": "green",
@@ -24,83 +22,57 @@ _STATE_COLOURS = {
     "failed|interrupted|degraded|missing|silent": "red",
 }
 
-Sample = Mapping[str, Any]
 
-
-def watch(live: LiveCluster) -> None:
+def watch(session: Session) -> None:
     if not sys.stdout.isatty():
-        for frame in _frames(live):
-            print(f"{time.strftime('%H:%M:%S')} {frame}\n", flush=True)
+        for snapshot in snapshots(session):
+            print(f"{time.strftime('%H:%M:%S')} {render(snapshot)}\n", flush=True)
     from rich.live import Live
     from rich.text import Text
 
     with Live(auto_refresh=False) as screen:
-        for frame in _frames(live):
+        for snapshot in snapshots(session):
+            frame = render(snapshot, shutil.get_terminal_size().lines - 1)
             text = Text(frame, no_wrap=True, overflow="ellipsis")
             for words, colour in _STATE_COLOURS.items():
                 text.highlight_regex(rf"(?<= )({words})\b", colour)
             screen.update(text, refresh=True)
 
 
-def _frames(live: LiveCluster) -> Iterator[str]:
-    session, asked = live.session, time.monotonic()
-    before: dict[str, Sample] = {}
-    while True:
-        try:
-            if time.monotonic() - asked > ASK_AWS_EVERY_S:
-                live.refresh()
-                asked = time.monotonic()
-            known = live.runs()
-            run = next((run for run in known if run.state == "running"), known[-1] if known else None)
-            samples = _sample(live, run)
-        except (NoClusterError, HostKeyError):
-            raise
-        except Ec2ddpError:
-            run, samples = None, {}
-            session.close()
-        cluster = live.info
-        if cluster.spent_usd is not None and cluster.hourly_usd:
-            since_usd = cluster.hourly_usd * (time.monotonic() - asked) / 3600
-            cluster = replace(cluster, spent_usd=cluster.spent_usd + since_usd)
-        yield render(cluster, run, samples, before)
-        before = samples
-        time.sleep(REDRAW_S)
-
-
-def _sample(live: LiveCluster, run: RunInfo | None) -> dict[str, Sample]:
-    def ask(node: Host) -> Any:
-        return live.session.call(node, "sample", address=node.address, run=run and run.id)
-
-    return {
-        node.name: sample for node, sample in live.session.each_that_answers(live.info.nodes, ask)[0].items()
-    }
-
-
-def render(
-    cluster: Cluster, run: RunInfo | None, now: Mapping[str, Sample], before: Mapping[str, Sample]
-) -> str:
+def render(snapshot: Snapshot, height: int | None = None) -> str:
+    cluster, run, now = snapshot.cluster, snapshot.run, snapshot.now
     lines = [f"Cluster {cluster.name!r} is {cluster.state}"]
     lines += [views.limits_text(cluster)] if cluster.provider == "ec2" else []
     lines += [f"Run {run.id}: {run.state}, {format_duration(run.duration_s)}"] if run else []
     if losses := next((sample["losses"] for sample in now.values() if sample["losses"]), None):
         lines.append(f"Loss {losses[0]:.4g} {curve(losses)} {losses[-1]:.4g}")
-    rows = [_row(node, now.get(node.name), before.get(node.name)) for node in cluster.nodes]
-    return "\n".join(
-        [*lines, "", format_table(("node", "gpu", "gpu memory", "in/s", "out/s", "last output"), rows)]
-    )
+    head, nodes, more = "\n".join([*lines, ""]), list(cluster.nodes), []
+    room = len(nodes) if height is None else height - head.count("\n") - 2
+    if len(nodes) > room:
+        nodes = sorted(nodes, key=lambda node: _health(now.get(node.name)))[: max(1, room - 1)]
+        more = [f"and {len(cluster.nodes) - len(nodes)} more. Unreachable and idle nodes come first"]
+    rows = [_row(node, now.get(node.name), snapshot.before.get(node.name)) for node in nodes]
+    return "\n".join([head, format_table(HEADER, rows), *more])
+
+
+def _health(sample: Sample | None) -> tuple[bool, bool]:
+    """Coarse, so that rows do not change places with every sample."""
+    return bool(sample), bool(sample and _gpu_mean(sample, "utilization.gpu") >= IDLE_BELOW_PERCENT)
+
+
+def _gpu_mean(sample: Sample, column: str) -> float:
+    gpus = sample["gpus"]
+    return sum(float(gpu[column]) / len(gpus) for gpu in gpus if gpu[column].isdecimal())
 
 
 def _row(node: Host, now: Sample | None, before: Sample | None) -> Sequence[object]:
     if not now:
         return node.name, "silent" if node.state == "running" else node.state, None, None, None, None
-
-    def total(column: str) -> float:
-        return sum(float(gpu[column]) for gpu in now["gpus"] if gpu[column].isdecimal())
-
     use = memory = None
     if gpus := len(now["gpus"]):
-        use = f"{gpus} x {total('utilization.gpu') / gpus:.0f}%"
-        memory = f"{total('memory.used') / 1024:.1f}/{total('memory.total') / 1024:.0f} GiB"
+        use = f"{gpus} x {_gpu_mean(now, 'utilization.gpu'):.0f}%"
+        used, total = (gpus * _gpu_mean(now, column) / 1024 for column in ("memory.used", "memory.total"))
+        memory = f"{used:.1f}/{total:.0f} GiB"
     rates: list[str | None] = [None, None]
     if before and now["network_bytes"] and before["network_bytes"] and now["clock_s"] > before["clock_s"]:
         moved = (new - old for new, old in zip(now["network_bytes"], before["network_bytes"], strict=True))

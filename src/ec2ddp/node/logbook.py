@@ -15,6 +15,7 @@ TAIL_BYTES = 16384
 REDRAW_EVERY_S = 2
 
 _CURSOR_MOVES = re.compile(rb"\x1b\[[0-9;?]*[A-HJKhl]")
+_CURSOR_UP = re.compile(rb"\x1b\[\d*A")
 
 
 def batching_s(began: float) -> float:
@@ -59,6 +60,7 @@ class Source:
         self._label = logbook.node if rank is None else f"{logbook.node} rank{rank}"
         self._unfinished = b""
         self._drawn = time.monotonic()
+        self._in_stacked_bars = False
 
     def feed(self, data: bytes) -> None:
         self._logbook.last_output = time.monotonic()
@@ -67,8 +69,7 @@ class Source:
             self._write(lines + newline)
         finished_frames, redrawn, frame = self._unfinished.rpartition(b"\r")
         if redrawn and _last_frame(finished_frames):
-            if time.monotonic() - self._drawn >= REDRAW_EVERY_S:
-                self._drawn = time.monotonic()
+            if self._frame_is_due():
                 self._write(finished_frames + b"\n")
                 self._unfinished = b"\r" + frame
             else:
@@ -85,11 +86,26 @@ class Source:
             self._write(self._unfinished + b"\n")
         self._unfinished = b""
 
+    def _frame_is_due(self) -> bool:
+        if due := time.monotonic() - self._drawn >= REDRAW_EVERY_S:
+            self._drawn = time.monotonic()
+        return due
+
+    def _shown(self, line: bytes) -> list[bytes]:
+        """A bar below another is drawn by line feeds, a frame, and moves back up. Those are no lines."""
+        if not line and self._in_stacked_bars:
+            return []
+        *lower, rest = _CURSOR_UP.split(line)
+        self._in_stacked_bars = bool(lower)
+        if not lower:
+            return [frame] if (frame := _last_frame(line)) or b"\x1b" not in line else []
+        frame = _last_frame(b"".join(lower))
+        is_wanted = frame and (b"\r" not in line or self._frame_is_due())
+        return [text for text in (frame if is_wanted else b"", _last_frame(rest)) if text]
+
     def _write(self, lines: bytes) -> None:
-        if b"\r" in lines or b"\x1b" in lines:
-            # Stacked bars move the cursor between frames, which leaves lines that hold nothing else.
-            frames = [(line, _last_frame(line)) for line in lines[:-1].split(b"\n")]
-            lines = b"".join(frame + b"\n" for line, frame in frames if frame or b"\x1b" not in line)
+        if b"\r" in lines or b"\x1b" in lines or self._in_stacked_bars:
+            lines = b"".join(text + b"\n" for line in lines[:-1].split(b"\n") for text in self._shown(line))
         if lines:
             self.tail = (self.tail + self._logbook.append(self._label, lines)[-TAIL_BYTES:])[-TAIL_BYTES:]
 

@@ -90,3 +90,14 @@ def test_growing_and_shrinking_keep_the_other_nodes_and_the_pushed_data(lab):
         grown["node1"].name,
     ]
     lab.wait_state(grown["node2"].name, "terminated")
+
+
+def test_the_live_view_goes_on_while_a_node_is_silent(lab):
+    hosts = up(lab, "--nodes", 2)
+    watching = lab.start_ec2ddp("status", "--watch")
+    read_until(watching, "node1")
+    hosts["node1"].nft("table ip f { chain c { type filter hook input priority 0; policy drop; }; }")
+    frames = read_until(watching, "node1  silent").split("Cluster")
+    assert len(frames) > 3 and "node0  silent" not in frames[-1]
+    hosts["node1"].vanish()
+    assert "is degraded" in read_until(watching, "node1  missing")

@@ -8,40 +8,16 @@ Contenders take turns, and each time is the median of the repeats.
 import argparse
 import json
 import os
-import re
-import statistics
 import sys
 import time
 from pathlib import Path
 
-from tests.benchmarks import bare_up, launcher_large
-from tests.benchmarks.timing import medians, row, timed, ubuntu_nodes
+from tests.benchmarks import bare_up, launcher_large, launcher_throughput, ray_up
+from tests.benchmarks.timing import medians, row, start_by_hand, timed, ubuntu_nodes
 from tests.lab.ec2.clusters import group, up, work
 from tests.lab.harness import Lab, wait_until
 from tests.reading import copy_jobs
 
-THROUGHPUT = """
-import time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-torch.set_num_threads(1)
-layers = [torch.nn.Linear(256, 256) for _ in range(4)]
-model, batch = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers)), torch.randn(2048, 256)
-def clocks():
-    ticks = list(map(int, open("/proc/stat").readline().split()[1:8]))
-    busy = (sum(ticks) - sum(ticks[3:5])) / 100
-    return torch.tensor([time.perf_counter(), time.process_time(), busy], dtype=float)
-for step in range(-10, 100):
-    if step == 0:
-        started = clocks()
-    model(batch).sum().backward()
-    print("step", step, flush=True)
-seconds, own, busy = (clocks() - started).split(1)
-dist.all_reduce(own)
-print("seconds", seconds.item(), "others", ((busy - own) / busy).item())
-del model
-dist.barrier()
-dist.destroy_process_group()
-"""
 # Run on the laptop: the deploy that `train` makes, with its logins and without them.
 DEPLOY = """
 import sys, time, ec2ddp, ec2ddp.ssh
@@ -84,6 +60,9 @@ def bring_up(lab, arguments):
         3,
     )
     row("`up --nodes 2`", took["ours"], "bare boto3 and Fabric", took["bare"], at_most=1.3)
+    if arguments.ray:
+        lab.reset()
+        row("the same", took["ours"], "`ray up`", ray_up.seconds(lab, arguments.ray))
     lab.configure(boot_seconds=0, api_latency=0)
     calls, logins = {}, {}
     for nodes in (2, 32):
@@ -94,16 +73,29 @@ def bring_up(lab, arguments):
     row("Logins to the bastion, 32 nodes", logins[32], "one", 1, at_most=1, unit="")
 
 
+def overlap(lab, arguments):
+    """GPU machines take longer to boot than the bastion does, which leaves time for the upload."""
+    (lab.home / "blob").write_bytes(os.urandom(100_000_000))
+    (lab.home / "empty.py").touch()
+    job, nodes = ["empty.py", *launcher_large.PLAIN], ["--nodes", 2, "--yes"]
+
+    def seconds(*commands):
+        lab.reset()
+        lab.configure(boot_seconds=10, api_latency=0.1)
+        lab.set_boot_seconds("g4dn.xlarge", 30)
+        lab.shape_laptop(40)
+        return timed(lambda: [lab.ec2ddp(*command) for command in commands])
+
+    together = seconds(["run", *job, *nodes])
+    apart = seconds(["up", *nodes], ["train", *job], ["fetch"], ["down", "--yes"])
+    row("`run`, uploading 100 MB while nodes boot", together, "up, train, fetch, down", apart)
+    lab.configure(boot_seconds=0, api_latency=0)
+
+
 def by_hand(hosts, script, env=""):
-    head = hosts["node0"].private_ip
-    launch = f"source /opt/pytorch/bin/activate; {env} GLOO_SOCKET_IFNAME={hosts['node0'].interface} torchrun"
-    started = [
-        hosts[f"node{rank}"].popen(f"{launch} --nnodes 2 --node_rank {rank} --master_addr {head} {script}")
-        for rank in range(2)
-    ]
+    started = start_by_hand(hosts, script, env)
     outputs = [process.communicate(timeout=300) for process in started]
     assert [process.returncode for process in started] == [0, 0], outputs
-    return outputs[0][0]
 
 
 def train(lab, arguments):
@@ -125,33 +117,8 @@ def train(lab, arguments):
     row("the same, `--launcher direct`", took["direct"], "torchrun by hand", took["hand"], at_most=0.9)
 
 
-def throughput(lab, arguments):
-    others = {"hand": [], "ours": []}
-
-    def seconds(name, output):
-        found = re.search(r"seconds (\S+) others (\S+)", output)
-        others[name].append(100 * float(found[2]))
-        return float(found[1])
-
-    hosts = up(lab, "--nodes", 2)
-    (lab.home / "throughput.py").write_text(THROUGHPUT)
-    for node in ("node0", "node1"):
-        hosts[node].write("/home/ubuntu/throughput.py", THROUGHPUT)
-    took = medians(
-        {
-            "hand": lambda: seconds("hand", by_hand(hosts, "throughput.py")),
-            "ours": lambda: seconds("ours", lab.ec2ddp("train", "throughput.py").stdout),
-        },
-        7,
-    )
-    row("Training steps a second", 100 / took["ours"], "by hand", 100 / took["hand"], at_least=0.99, unit="")
-    # The machine's speed drifts by more than the target allows, but this share does not depend on it.
-    left = {name: 100 - statistics.median(shares) for name, shares in others.items()}
-    row("The ranks' share of the machine's work", left["ours"], "by hand", left["hand"], unit="%")
-
-
 def deploy(lab, arguments):
-    up(lab, *ubuntu_nodes(lab, 8))
+    hosts = up(lab, *ubuntu_nodes(lab, 8))
     ssh = ["-F", lab.state_dir / "clusters/default/ssh_config"]
     project = lab.home / "project"
     project.mkdir()
@@ -210,7 +177,15 @@ def deploy(lab, arguments):
     row("One edit in 10,000 files, to 8 nodes", took["cold"], "rsync to one node", took["rsync"], at_most=1)
     row("the same, less the logins", took["connected"], "rsync to one node", took["rsync"])
     job = ["train", "package0/module0.py", *launcher_large.PLAIN]
-    whole = medians({"train": lambda: after_an_edit(lambda: timed(lambda: lab.ec2ddp(*job, cwd=project)))}, 3)
+    code = [hosts[f"node{n}"].path("/home/ubuntu/ec2ddp/code") for n in range(8)]
+
+    def whole_train():
+        seconds = after_an_edit(lambda: timed(lambda: lab.ec2ddp(*job, cwd=project)))
+        wait_until(lambda: all(list(folder.glob("*.spare")) for folder in code), 120)  # As a user edits.
+        return seconds
+
+    whole_train()
+    whole = medians({"train": whole_train}, 3)
     row("a whole `train` of it, with each run's copy", whole["train"], "rsync to one node", took["rsync"])
 
 
@@ -242,8 +217,9 @@ def faults(lab, arguments):
 GROUPS = {
     "start-up": start_up,
     "up": bring_up,
+    "overlap": overlap,
     "train": train,
-    "throughput": throughput,
+    "throughput": launcher_throughput.throughput,
     "deploy": deploy,
     "faults": faults,
     "hosts": launcher_large.many_hosts,
@@ -254,7 +230,7 @@ GROUPS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; default: all")
-    parser.add_argument("--ray", type=Path, help="Ray's executable, the reference for start-up time")
+    parser.add_argument("--ray", type=Path, help="Ray's executable, the reference for start-up and `up`")
     arguments = parser.parse_args()
     print("| Work | ec2ddp | Reference | Ratio | Target | |\n|---|---|---|---|---|---|")
     with Lab() as lab:

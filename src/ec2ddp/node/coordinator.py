@@ -15,6 +15,8 @@ from .wire import Wire
 
 BEAT_S = 1
 JOIN_WAIT_S = 7
+# Each node's plan has to cross the laptop's uplink first.
+JOIN_WAIT_PER_NODE_S = 0.05
 # Lets the rank that failed first finish its traceback before anything is signalled.
 SETTLE_S = 0.5
 FAILURE_GRACE_S = 2.5
@@ -97,7 +99,7 @@ class Coordinator:
 
     def _run(self) -> Outcome:
         try:
-            self._gather("join", JOIN_WAIT_S)
+            self._gather("join", JOIN_WAIT_S + JOIN_WAIT_PER_NODE_S * len(self._plan.peers))
             self._step("check")
             while any(locks.is_held(self._paths.root.run(other).lock) for other in self._plan.after):
                 self._next_event(0.2)

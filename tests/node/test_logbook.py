@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ec2ddp.node import logbook
+from ec2ddp.node import bars, logbook
 from ec2ddp.node.verdict import first_real_error
 
 
@@ -34,7 +34,7 @@ def test_the_log_is_the_same_wherever_the_stream_is_cut(logged):
 def test_a_progress_bar_leaves_a_frame_now_and_then(logged, monkeypatch):
     frames = [b"\r%3d%%\x1b[K" % percent for percent in range(101)] + [b"\n", b"\x1b[A\n", b"done\n"]
     assert logged(frames) == b"> 100%\n> done\n"
-    monkeypatch.setattr(logbook, "REDRAW_EVERY_S", 0)
+    monkeypatch.setattr(bars, "FRAME_EVERY_S", 0)
     assert logged(frames).splitlines()[:2] == [b">   0%", b">   1%"]
 
 
@@ -46,7 +46,7 @@ def test_stacked_bars_are_thinned_too_but_what_is_printed_between_them_stays(log
     stream = [b"\repoch 0", *inner, b"loss 1\n", *inner, b"\repoch 1\n"]
     for chunks in (stream, [b"".join(stream)]):
         assert logged(chunks) == b"> epoch 0\n> loss 1\n> epoch 1\n"
-    monkeypatch.setattr(logbook, "REDRAW_EVERY_S", 0)
+    monkeypatch.setattr(bars, "FRAME_EVERY_S", 0)
     assert logged(stream).count(b"> batch 7\n") == 2
 
 

@@ -12,6 +12,7 @@ from ec2ddp.batch.scheduler import QueuedJob, named
 from ec2ddp.batch.script import TERMINATED
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
+from ec2ddp.node.bars import Bars, thinned_log
 from ec2ddp.node.logbook import of_rank
 from ec2ddp.units import count, format_size
 
@@ -95,6 +96,7 @@ def show_logs(
         console.say(f"Under {run.launcher} a node's ranks share one log. This is node{node}'s.")
     offsets = dict.fromkeys(range(run.nodes) if node is None else [node], 0)
     login = Login(run.login)
+    bars: dict[bytes, Bars] = {}
     asked, jobs = time.monotonic(), _jobs(login, [run])
     if (job := jobs.get(run.id)) and job.state in ("queued", "held"):
         console.say(f"{run.id} is {job.state}" + (f": {job.reason}" if job.reason else "."))
@@ -102,7 +104,7 @@ def show_logs(
         # The state is read first: once it is final, so are the logs.
         (status,) = _statuses(login, [run], jobs)
         while lines := _new_lines(login, run, offsets, status.over):
-            console.output(lines if rank is None else of_rank(lines, rank))
+            console.output(thinned_log(lines if rank is None else of_rank(lines, rank), bars))
         if status.over:
             return _conclude(login, run, status, console)
         if not follow:

@@ -9,13 +9,10 @@ import threading
 import time
 from typing import Iterable
 
+from .bars import Bars, last_frame
+
 MAX_LINE_BYTES = 1 << 20
 TAIL_BYTES = 16384
-# A progress bar redraws its line many times a second. The log keeps one frame this often.
-REDRAW_EVERY_S = 2
-
-_CURSOR_MOVES = re.compile(rb"\x1b\[[0-9;?]*[A-HJKhl]")
-_CURSOR_UP = re.compile(rb"\x1b\[\d*A")
 
 
 def batching_s(began: float) -> float:
@@ -59,8 +56,7 @@ class Source:
         self._logbook = logbook
         self._label = logbook.node if rank is None else f"{logbook.node} rank{rank}"
         self._unfinished = b""
-        self._drawn = time.monotonic()
-        self._in_stacked_bars = False
+        self._bars = Bars()
 
     def feed(self, data: bytes) -> None:
         self._logbook.last_output = time.monotonic()
@@ -68,12 +64,12 @@ class Source:
         if newline:
             self._write(lines + newline)
         finished_frames, redrawn, frame = self._unfinished.rpartition(b"\r")
-        if redrawn and _last_frame(finished_frames):
-            if self._frame_is_due():
+        if redrawn and last_frame(finished_frames):
+            if self._bars.frame_is_due():
                 self._write(finished_frames + b"\n")
                 self._unfinished = b"\r" + frame
             else:
-                self._unfinished = _last_frame(finished_frames) + b"\r" + frame
+                self._unfinished = last_frame(finished_frames) + b"\r" + frame
         if len(self._unfinished) > MAX_LINE_BYTES:
             # The end is held back, in case the cut would fall inside a secret.
             text = self._logbook.redact(self._unfinished)
@@ -86,36 +82,11 @@ class Source:
             self._write(self._unfinished + b"\n")
         self._unfinished = b""
 
-    def _frame_is_due(self) -> bool:
-        if due := time.monotonic() - self._drawn >= REDRAW_EVERY_S:
-            self._drawn = time.monotonic()
-        return due
-
-    def _shown(self, line: bytes) -> list[bytes]:
-        """A bar below another is drawn by line feeds, a frame, and moves back up. Those are no lines."""
-        if not line and self._in_stacked_bars:
-            return []
-        *lower, rest = _CURSOR_UP.split(line)
-        self._in_stacked_bars = bool(lower)
-        if not lower:
-            return [frame] if (frame := _last_frame(line)) or b"\x1b" not in line else []
-        frame = _last_frame(b"".join(lower))
-        is_wanted = frame and (b"\r" not in line or self._frame_is_due())
-        return [text for text in (frame if is_wanted else b"", _last_frame(rest)) if text]
-
     def _write(self, lines: bytes) -> None:
-        if b"\r" in lines or b"\x1b" in lines or self._in_stacked_bars:
-            lines = b"".join(text + b"\n" for line in lines[:-1].split(b"\n") for text in self._shown(line))
-        if lines:
+        if lines := self._bars.thinned(lines):
             self.tail = (self.tail + self._logbook.append(self._label, lines)[-TAIL_BYTES:])[-TAIL_BYTES:]
 
 
 def of_rank(lines: bytes, rank: int) -> bytes:
     """Those of a log's lines that one rank printed."""
     return b"".join(re.findall(rb"^\[\w+ rank%d\] .*\n" % rank, lines, re.MULTILINE))
-
-
-def _last_frame(line: bytes) -> bytes:
-    """What a terminal would show of a line that carriage returns have redrawn."""
-    frames = _CURSOR_MOVES.sub(b"", line).split(b"\r")
-    return next((frame for frame in reversed(frames) if frame.strip()), b"")

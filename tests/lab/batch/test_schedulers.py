@@ -324,3 +324,13 @@ def test_a_pipeline_in_python(cluster):
     assert output.stdout.count("hello from rank 0") == 2
     states, params = json.loads(output.stdout.splitlines()[-1])
     assert (states, params) == (["succeeded", "succeeded", "stopped"], [{"n": "1"}, {"n": "2"}])
+
+
+@on("slurm")
+def test_progress_bars_are_readable_in_logs(cluster):
+    bars = "".join(f"\rfirst {n}%" for n in range(101)) + "\n" + "\n\rinner\x1b[A" * 100 + "done\n"
+    cluster.write("bars.py", f"print({bars!r}, end='')")
+    run_id = cluster.submit("bars.py", "--launcher", "direct")
+    cluster.follow(run_id)
+    shown = cluster.ec2ddp("logs", run_id).stdout.splitlines()
+    assert [line.removeprefix("[node0 rank0] ") for line in shown] == ["first 100%", "", "done"]

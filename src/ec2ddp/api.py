@@ -186,10 +186,14 @@ class LiveCluster:
         if self.refresh().state != "running":
             self.close()
             self._session.cluster = lifecycle.up(self._target, ClusterSpec(), self._console)
-        selected = runs.select(self.runs(), run_id)
-        unfinished = [run.id for run in selected if not run.active and run.state != "succeeded"]
+        known = self.runs()
+        selected = runs.select(known, run_id)
+        resumable = [run for run in known if not run.active and run.state != "succeeded"]
+        unfinished = [run.id for run in selected if run in resumable]
         if not unfinished:
-            raise Ec2ddpError(f"There is nothing to resume: run {selected[-1].id} is {selected[-1].state}.")
+            problem = f"There is nothing to resume: run {selected[-1].id} is {selected[-1].state}."
+            hint = f" `ec2ddp resume {resumable[-1].id}` takes up an earlier one." if resumable else ""
+            raise Ec2ddpError(problem + hint)
         self._resume(unfinished)
         return unfinished
 

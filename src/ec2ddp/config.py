@@ -49,7 +49,8 @@ def load(section: type[Section], flags: Mapping[str, Any], folder: Path | None =
     program = [given.get(key) for key in ("script", "module")]
     in_file = [entries[key].value if key in entries else None for key in ("script", "module")]
     if any(program) and any(in_file) and program != in_file:
-        moot |= {"args", "rank_args", "checkpoint", "launcher"}  # They describe the file's own script.
+        # They describe the file's own script.
+        moot |= {"args", "rank_args", "resume_args", "checkpoint", "launcher"}
     names = {f.name for f in fields(section)} - moot
     from_file = {key: entry for key, entry in entries.items() if key in names}
     values = {key: entry.value for key, entry in from_file.items()}

@@ -89,6 +89,7 @@ class Job:
     nccl_debug: bool = False
     mirror_every: str = "1m"
     sweep: Sequence[str] = ()
+    resume_args: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         settings.normalise(self)
@@ -107,7 +108,7 @@ class Job:
         if self.hang_timeout:
             parse_duration(self.hang_timeout, "hang_timeout")
         parse_duration(self.mirror_every, "mirror_every")
-        if any("\0" in text for text in (*self.args, *self.env.values(), *self.setup)):
+        if any("\0" in text for text in (*self.args, *self.resume_args, *self.env.values(), *self.setup)):
             raise SettingError("args", "an argument or a variable cannot hold a NUL character.")
         self._check_variables()
         self._check_paths()
@@ -126,10 +127,14 @@ class Job:
             path = PurePosixPath(self.checkpoint)
             if str(path) in (".", "/", "~") or ".." in path.parts:
                 raise SettingError("checkpoint", "name the checkpoint's own file or folder, without '..'.")
+        if self.resume_args and not self.checkpoint_path:
+            raise SettingError("resume_args", "they are added once there is a checkpoint. Give --checkpoint.")
         for destination, source in self.data.items():
             check_destination(destination, "data")
-            if not source.startswith(("s3://", "https://", "http://")):
-                raise SettingError("data", f"the source of {destination} must be an s3:// or http(s):// URL.")
+            if not source or ("://" in source and not source.startswith(("s3://", "https://", "http://"))):
+                raise SettingError(
+                    "data", f"{destination} must come from a path, or an s3:// or http(s):// URL."
+                )
 
     def _check_rank_args(self) -> None:
         try:
@@ -177,6 +182,20 @@ class Job:
         return self.checkpoint or (self.trainer.checkpoint if self.trainer else None)
 
     @property
+    def resumed(self) -> "Job":
+        """The job as it starts where there is a checkpoint."""
+        return replace(self, args=(*self.args, *self.resume_args), resume_args=())
+
+    @property
+    def local_data(self) -> dict[str, Path]:
+        """The part of `data` that comes from this machine."""
+        return {
+            destination: Path(self.project).expanduser() / os.path.expanduser(source)
+            for destination, source in self.data.items()
+            if "://" not in source
+        }
+
+    @property
     def rank_template(self) -> list[str]:
         template = self.rank_args or ""
         return shlex.split(RANK_ARGS_PRESETS.get(template, template))
@@ -221,6 +240,12 @@ def check_runnable(job: Job) -> None:
             )
         if PurePosixPath(job.entry[0]).parts[0] == "..":
             raise UsageError(f"{job.script} lies outside {job.folder}. Run ec2ddp from the project's folder.")
+        if job.script.endswith((".sh", ".bash", ".ipynb")):
+            raise UsageError(f"{job.script} is no Python script. Name the one that torchrun would be given.")
+    if job.script == "torchrun" and (own := next((arg for arg in job.args if arg.endswith(".py")), None)):
+        raise UsageError(f"Here torchrun names a built-in trainer. Leave it out: {own} runs under torchrun.")
+    if missing := [path for path in job.local_data.values() if not path.exists()]:
+        raise SettingError("data", f"{missing[0]} does not exist.")
     if job.requirements and job.trainer:
         raise SettingError("requirements", "a built-in trainer brings its own. Use --setup to add packages.")
     if job.requirements and not (job.folder / job.requirements).is_file():

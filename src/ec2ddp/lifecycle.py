@@ -254,7 +254,7 @@ def _last_look(provider: Provider, cluster: Cluster, console: Console, dry_run: 
             return None
         if cluster.provider == "local":  # Its processes would outlive their folders.
             runs.stop(session, [run.id for run in known], console)
-        folder = state.home() / "logs" / cluster.name
+        folder = state.saved_logs(cluster.name)
         try:
             fetching.save_logs(session, known, folder, console)
         except (Ec2ddpError, OSError) as error:

@@ -1,7 +1,6 @@
 """Pure: a job and what the nodes said of themselves become one plan for each node."""
 
 import hashlib
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,8 +13,6 @@ from ec2ddp.job import Job
 from ec2ddp.node.paths import Root
 from ec2ddp.node.plan import Peer, Plan, Process, Setup
 from ec2ddp.units import parse_duration
-
-_MAX_HASHED_BYTES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,7 @@ class Node:
     visible_gpus: str | None
     interface: str | None
     free_bytes: int
+    active_runs: list[str]
 
     @property
     def devices(self) -> list[str]:
@@ -51,29 +49,7 @@ class Run:
     after: Sequence[str] = ()
 
 
-def setup_digest(job: Job) -> str | None:
-    """Changes when the setup commands do, or any file of the project that they name, however indirectly."""
-    commands = () if job.no_setup else job.setup
-    if not commands and not job.requirements_file:
-        return None
-    digest = hashlib.sha256(repr((commands, job.requirements_file)).encode())
-    pending, seen = [(job.folder, " ".join(commands)), (job.folder, job.requirements_file or "")], set()
-    while pending:
-        folder, text = pending.pop()
-        words = re.findall(r"[\w./-]{1,200}", text)
-        for word in [*words, *(("pyproject.toml", "setup.py", "setup.cfg") if "." in words else ())]:
-            path = (folder / word).resolve()
-            if path not in seen and path.is_relative_to(job.folder) and path.is_file():
-                seen.add(path)
-                with path.open("rb") as file:
-                    content = file.read(_MAX_HASHED_BYTES)
-                digest.update(content)
-                if path.suffix in (".txt", ".sh", ".yml", ".yaml"):
-                    pending.append((path.parent, content.decode(errors="replace")))
-    return digest.hexdigest()
-
-
-def check_nodes(job: Job, nodes: Sequence[Node], has_setup: bool) -> list[str]:
+def check_nodes(job: Job, nodes: Sequence[Node], has_setup: bool, awaited: Sequence[str]) -> list[str]:
     """Raises for what cannot work, and returns warnings about what may not."""
     chosen = job.python or job.activate
     needs_torch = job.trainer or job.launch_with in ("torchrun", "launch") or not chosen
@@ -84,11 +60,13 @@ def check_nodes(job: Job, nodes: Sequence[Node], has_setup: bool) -> list[str]:
                 f"{node.python} has no PyTorch. Install it there, choose an environment with --python or "
                 "--activate, or list torch in requirements.txt.",
             )
-    other = next((node for node in nodes if node.torch != nodes[0].torch), None)
+    head, warnings = nodes[0], []
+    other = next((node for node in nodes if node.torch != head.torch), None)
     if other and not has_setup:
-        head = nodes[0]
-        return [f"{head.host.name} has torch {head.torch}, but {other.host.name} has {other.torch}."]
-    return []
+        warnings.append(f"{head.host.name} has torch {head.torch}, but {other.host.name} has {other.torch}.")
+    if going := [run_id for run_id in head.active_runs if run_id not in awaited]:
+        warnings.append(f"run {going[0]} is still going on these nodes. `ec2ddp stop {going[0]}` ends it.")
+    return warnings
 
 
 def _devices(cluster: Cluster, nodes: Sequence[Node]) -> list[list[str]]:
@@ -138,8 +116,9 @@ def build_plans(
                 python=python,
                 env={**share, **_texts(launch.node_env(job, site))},
                 processes=[_process(command) for command in launch.commands(job, site)],
+                resuming=[_process(c) for c in launch.commands(job.resumed, site) if job.resume_args],
                 setup=setup,
-                data=dict(job.data),
+                data={name: source for name, source in job.data.items() if name not in job.local_data},
                 checkpoint=job.checkpoint_path,
                 per_node=list(job.per_node),
                 restarts=job.restarts,
@@ -177,6 +156,8 @@ def as_shell(plan: Plan, node: Node) -> str:
         lines.append(f"# The first real run builds {shlex.quote(plan.python)}")
     if secrets := plan.job["secret"]:
         lines.append(f"# Export {', '.join(secrets)} first")
+    if added := plan.job["resume_args"]:
+        lines.append(f"# Where there is a checkpoint, the script also gets {' '.join(map(repr, added))}")
     lines += [node.activate] if node.activate else []
     commands = [shell.join(process.argv, {**plan.env, **process.env}) for process in plan.processes]
     return "\n".join([*lines, *(commands if len(commands) == 1 else [*(f"{c} &" for c in commands), "wait"])])

@@ -1,5 +1,6 @@
 """Which files of a project are deployed: git's view of it, less .ec2ddpignore and what never travels."""
 
+import hashlib
 import os
 import re
 import stat
@@ -11,12 +12,14 @@ from pathlib import Path
 from ec2ddp import results, state
 from ec2ddp.console import Console
 from ec2ddp.errors import UsageError
+from ec2ddp.job import Job
 from ec2ddp.node.files import Listing, signature, total_size
 from ec2ddp.units import format_size
 
 IGNORE_FILE = ".ec2ddpignore"
 MAX_FILES = 200_000
 BIG_UPLOAD_BYTES = 500_000_000
+_MAX_HASHED_BYTES = 10_000_000
 
 # The folders with credentials matter when the project is a home folder.
 _NEVER = re.compile(rf"(?:^|/)(?:\.git|\.env(?:rc|\.[^/]*)?|\.aws|\.ssh|__pycache__|{results.FOLDER})(?:/|$)")
@@ -34,6 +37,8 @@ class Project:
 
     def require(self, *names: str | None) -> None:
         for name in filter(None, names):
+            if os.path.isabs(name) or os.path.normpath(name).startswith("../"):
+                raise UsageError(f"{name} would not be deployed. Name a file in {self.folder}, from there.")
             if os.path.normpath(name) not in self.files:
                 raise UsageError(f"{name} would not be deployed: .gitignore or {IGNORE_FILE} excludes it.")
 
@@ -73,6 +78,28 @@ def scan(folder: Path) -> Project:
                 "and send them with `ec2ddp push`."
             )
     return Project(folder, files)
+
+
+def setup_digest(job: Job) -> str | None:
+    """Changes when the setup commands do, or any file of the project that they name, however indirectly."""
+    commands = () if job.no_setup else job.setup
+    if not commands and not job.requirements_file:
+        return None
+    digest = hashlib.sha256(repr((commands, job.requirements_file)).encode())
+    pending, seen = [(job.folder, " ".join(commands)), (job.folder, job.requirements_file or "")], set()
+    while pending:
+        folder, text = pending.pop()
+        words = re.findall(r"[\w./-]{1,200}", text)
+        for word in [*words, *(("pyproject.toml", "setup.py", "setup.cfg") if "." in words else ())]:
+            path = (folder / word).resolve()
+            if path not in seen and path.is_relative_to(job.folder) and path.is_file():
+                seen.add(path)
+                with path.open("rb") as file:
+                    content = file.read(_MAX_HASHED_BYTES)
+                digest.update(content)
+                if path.suffix in (".txt", ".sh", ".yml", ".yaml"):
+                    pending.append((path.parent, content.decode(errors="replace")))
+    return digest.hexdigest()
 
 
 def _leaves(folder: Path, name: str) -> bool:

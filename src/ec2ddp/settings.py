@@ -46,7 +46,7 @@ def _converted(key: str, kind: Any, value: Any) -> Any:
 
 def words(key: str, value: Any) -> tuple[str, ...]:
     """Text alone is a list of one, but a script's arguments are split as a shell would."""
-    if isinstance(value, str) and key == "args":
+    if isinstance(value, str) and key in ("args", "resume_args"):
         try:
             value = shlex.split(value)
         except ValueError as error:

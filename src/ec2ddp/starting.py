@@ -41,7 +41,7 @@ def _checked_nodes(session: Session, run: planning.Run, size: int | None, consol
     job = run.job
     hosts = session.cluster.nodes[: 1 if job.head_only else size]
     nodes = probe(session, hosts, job.python, job.activate)
-    for warning in planning.check_nodes(job, nodes, bool(run.setup_digest)):
+    for warning in planning.check_nodes(job, nodes, bool(run.setup_digest), run.after):
         console.warn(warning)
     planning.processes_per_node(job, session.cluster, nodes)
     return nodes
@@ -63,13 +63,17 @@ def _new_run(session: Session, variant: Variant, digest: str | None, after: Sequ
     return planning.Run(about, job, digest, job.requirements_file, after=after)
 
 
-def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, Node]]:
+def announce_deploy(job: Job, console: Console) -> None:
     found = scan(job)
     found.warn_if_big(console)
     console.say(
         f"Would deploy {count(len(found.files), 'file')} ({format_size(found.size)}) from {job.folder}"
     )
-    planned = [_new_run(session, variant, planning.setup_digest(job), ()) for variant in variants(job)]
+
+
+def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, Node]]:
+    announce_deploy(job, console)
+    planned = [_new_run(session, variant, project.setup_digest(job), ()) for variant in variants(job)]
     nodes = _checked_nodes(session.open(), planned[0], None, console)
     return [
         pair
@@ -89,7 +93,7 @@ def start(session: Session, job: Job, console: Console, preload: Preload | None 
     """
     check_runnable(job)
     scanned = parallel.background(scan, job)
-    digest, wanted = planning.setup_digest(job), variants(job)
+    digest, wanted = project.setup_digest(job), variants(job)
     ids = [variant.id for variant in wanted]
     session.open()
     planned = [_new_run(session, variant, digest, ids[:index]) for index, variant in enumerate(wanted)]
@@ -98,6 +102,8 @@ def start(session: Session, job: Job, console: Console, preload: Preload | None 
     if not preload:
         found.warn_if_big(console)
     earlier = runs.list_runs(session, hosts) if job.checkpoint_path and not job.fresh else []
+    for destination, source in job.local_data.items():
+        transfer.push(session, source, destination.rstrip("/"), console)
     key = transfer.project_key(found)
     deploy = transfer.deploy_from_door if preload and preload.wait() else transfer.deploy
     # Held until each run has its copy of the code, which another `train` could otherwise change.

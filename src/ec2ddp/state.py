@@ -22,6 +22,10 @@ def home() -> Path:
     return platformdirs.user_state_path("ec2ddp")
 
 
+def saved_logs(name: str) -> Path:
+    return home() / "logs" / name
+
+
 def cluster_folder(name: str) -> Path:
     return home() / "clusters" / name
 

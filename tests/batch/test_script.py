@@ -85,7 +85,7 @@ def test_every_kind_of_script_passes_shellcheck(account, tmp_path):
     extras = itertools.cycle(
         [
             {},
-            {"restarts": 2, "checkpoint": "out/last.pt", "secret": ("PATH",)},
+            {"restarts": 2, "checkpoint": "out/last.pt", "resume_args": "-r '$x'", "secret": ("PATH",)},
             {"args": ("$x", "a\\", "~/y", "`z`", "it's"), "env": {"A": "b c"}, "rank_args": "per-node"},
         ]
     )
@@ -255,7 +255,8 @@ def test_a_sweep_that_hits_a_limit_says_what_was_submitted(account):
     assert len(list(account.home.glob("ec2ddp-jobs/train-*"))) == 1
 
 
-def test_requirements_go_into_a_layer_over_the_environment(account):
+@pytest.mark.parametrize("flags", [[], ["--setup", "pip install -r requirements.txt"]], ids=["file", "setup"])
+def test_requirements_go_into_a_layer_over_the_environment(account, flags):
     with zipfile.ZipFile(account.project / "tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny.py", "")
         wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
@@ -265,8 +266,10 @@ def test_requirements_go_into_a_layer_over_the_environment(account):
     (account.project / "train.py").write_text("import tiny, yaml; print(tiny.__file__)")
     account.install("qsub", "bash job.sh >job.out 2>&1; echo 1.server")
 
-    done = account.ec2ddp("submit", "train.py", "--launcher", "single")
+    done = account.ec2ddp("submit", "train.py", "--launcher", "single", *flags)
 
     assert done.returncode == 0, done.stderr
     output = (account.home / "ec2ddp-jobs" / done.stdout.strip() / "job.out").read_text()
     assert output.startswith(f"[node0 rank0] {account.home}/ec2ddp-jobs/.packages-"), output
+    (account.project / "requirements.txt").write_text("--no-index\nabsent\n")
+    assert "absent" in account.ec2ddp("submit", "train.py", "--launcher", "single", *flags).stderr

@@ -14,6 +14,7 @@ from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
 from ec2ddp.node.bars import Bars, thinned_log
 from ec2ddp.node.logbook import of_rank
+from ec2ddp.node.verdict import last_real_exception
 from ec2ddp.units import count, format_size
 
 FOLDER_FORMAT = 1
@@ -24,6 +25,7 @@ POLL_S = 1
 ASK_SCHEDULER_EVERY_S = 10
 STOP_WAIT_S = 60
 LOG_CHUNK_BYTES = 4_000_000
+CAUSE_WITHIN_BYTES = 32_000
 
 
 @dataclass(frozen=True)
@@ -269,4 +271,10 @@ def _conclude(login: Login, run: Submitted, status: Status, console: Console) ->
         unseen = f"never started. It was cancelled, or the nodes cannot see {run.folder} (see --workdir)"
         endings["interrupted"] = unseen
     console.say(f"{run.id} {endings[status.state]}.")
+    if status.state == "failed":
+        script = f"tail -qc {CAUSE_WITHIN_BYTES} {shell.quote(run.folder)}/node*.log; true"
+        if cause := last_real_exception(
+            login.read(script, "The logs cannot be read.").decode(errors="replace")
+        ):
+            console.say(f"  | {cause[:500]}")
     return status.exit_code or 1

@@ -50,7 +50,7 @@ _PBS_HOSTS = """\
 mapfile -t hosts < <(LC_ALL=C grep -ao '[[:alnum:]._-]\\+' "$PBS_NODEFILE" | awk '!seen[tolower($0)]++')"""
 
 _SHARED = (
-    "declare -p run work PATH MASTER_ADDR MASTER_PORT; declare -f fail failure signal task environment node"
+    "declare -p run work PATH MASTER_ADDR MASTER_PORT%s; declare -f fail failure signal task environment node"
 )
 _FREE_PORT = "import socket; s = socket.socket(); s.bind((str(), 0)); print(s.getsockname()[1])"
 
@@ -76,7 +76,7 @@ def check(job: Job, resources: Resources, scheduler: Scheduler) -> None:
             re.search(rf"(?:^|\s)(?:{taken})", " ".join(resources.directive)),
             "ec2ddp names the job and its output itself, and --sweep takes the place of an array.",
         ),
-        "data": (job.data, "batch nodes share a disk. Download it there once, for example with --setup."),
+        "data": (job.data, "batch nodes share a disk. Copy it there once, and give the script its path."),
         "per_node": (job.per_node, "batch nodes share one folder. Give each shard a name of its own."),
         "hang_timeout": (job.hang_timeout, "batch jobs do not have it. --walltime bounds a hung one."),
         "nodes": (job.head_only and resources.nodes > 1, "this job runs on one node. Add --nodes 1."),
@@ -121,7 +121,7 @@ def build(request: Request, variant: Variant) -> str:
         _opening(request, variant),
         [_TASK % (_REDACTION if job.secret else "")],
         _function("environment", _environment(request, job, site)),
-        _function("node", _node(request, job, site)),
+        _function("node", _node_by_checkpoint(request, job, site)),
         [*_checkpoint(request, variant), *_attempts(job, _launch(request, job, site), _preparation(request))],
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections) + "\n"
@@ -154,6 +154,13 @@ def _environment(request: Request, job: Job, site: launch.Site) -> list[str]:
         lines.append('[[ ! -e $run/secrets ]] || source "$run/secrets"')
         lines += [f': "${{{name}:?is a secret that this job was not given}}"' for name in job.secret]
     return [*lines, "export " + " ".join(shell.assignments(launch.node_env(job, site)))]
+
+
+def _node_by_checkpoint(request: Request, job: Job, site: launch.Site) -> list[str]:
+    if not job.resume_args:
+        return _node(request, job, site)
+    resumed, fresh = (_indent(_node(request, one, site)) for one in (job.resumed, job))
+    return ["if [[ $resuming ]]; then", *resumed, "else", *fresh, "fi"]
 
 
 def _node(request: Request, job: Job, site: launch.Site) -> list[str]:
@@ -225,7 +232,9 @@ def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
 
     pbsdsh = request.resources.remote_shell == "pbsdsh"
     call = """'node "$1"; touch "$run/done$1"'""" if pbsdsh else """'node "$1"'"""
-    lines.append(f'{{ {_SHARED}; echo {call}; }} >"$run/node.sh" || exit')
+    lines.append(
+        f'{{ {_SHARED % (" resuming" if job.resume_args else "")}; echo {call}; }} >"$run/node.sh" || exit'
+    )
     if mpi:
         command = _mpirun(request, job, site)
         if request.scheduler.name != "slurm":
@@ -258,6 +267,9 @@ def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
 
 def _attempts(job: Job, start: list[str], preparation: list[str]) -> list[str]:
     attempt = [': >"$run/failed" || exit', *start, "wait", "read -r status culprit < <(failure) || exit 0"]
+    if job.resume_args:
+        saved = f"find -L {quote_path(str(PurePosixPath(job.checkpoint_path or '')))} -type f -print -quit"
+        attempt.insert(0, f'resuming=$(cd "$work" && {saved} 2>/dev/null)')
     report = 'echo "$culprit was the first to exit, with status $status." >&2'
     if not job.restarts:
         return [*preparation, *attempt, report, 'exit "$status"']

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ec2ddp import bundled, shell
+from ec2ddp import bundled, project, shell
 from ec2ddp.batch.login import Login, quote_path
 from ec2ddp.batch.resources import Resources
 from ec2ddp.console import Console
@@ -59,23 +59,26 @@ def choose(job: Job, resources: Resources) -> Software:
     activate += [shell.join(["eval", job.activate])] if job.activate else []
     python = job.python or ("python3" if before or activate or picked else _default_python(resources))
     pip_file = None if for_conda else file
-    if python.startswith("~/") or (pip_file and "/" in python):
+    setup = () if job.no_setup else job.setup
+    layered = pip_file or (setup and not for_conda and not resources.image)
+    if python.startswith("~/") or (layered and "/" in python):
         # The launch builders take the interpreter as plain text, in which ~ means nothing.
         activate += [f"test -x {quote_path(python)}", f"PATH={quote_path(os.path.dirname(python))}:$PATH"]
         python = os.path.basename(python)
 
     content = (job.folder / file).read_bytes() if file else b""
+    content += (project.setup_digest(job) or "").encode() if setup else b""
     steps = [*before, *activate]
-    if pip_file:
+    if layered:
         # A layer over the user's environment, so that neither that nor a queued job's packages change.
         layer = quote_path(f"{resources.workdir}/.packages-{_digest([*steps, str(job.folder)], content)}")
         activate += [f"PATH={layer}/bin:$PATH"]
         steps += [f"{shell.join([python, '-c', OVERLAY])} {layer}", activate[-1]]
+    if pip_file:
         steps += [shell.join([python, "-m", "pip", "install", "--progress-bar", "off", "-r", pip_file])]
     elif file and conda:
         update = f"CONDA_ALWAYS_YES=true conda env update {_conda_target(conda)} --file {shell.quote(file)}"
         steps.insert(len(before), update)
-    setup = () if job.no_setup else job.setup
     steps += [shell.join(["bash", "-eo", "pipefail", "-c", command]) for command in setup]
     return Software(
         python=python,

@@ -82,6 +82,10 @@ def status(
             except Ec2ddpError as error:
                 console.warn(f"the runs cannot be listed. {error}")
     except NoClusterError as absence:
+        if watch and submitted:
+            raise UsageError(
+                "A scheduler's nodes cannot be watched. Use `logs --follow`, or `queue`."
+            ) from None
         if watch:
             raise
         cluster = None

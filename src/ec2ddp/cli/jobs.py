@@ -12,7 +12,7 @@ from ec2ddp.cli.clusters import print_requests
 from ec2ddp.cli.options import CLUSTER, CONSOLE, JOB, RESULTS, TARGET, DryRun, JobCommand, RunId, with_groups
 from ec2ddp.cli.output import print_json
 from ec2ddp.console import Console
-from ec2ddp.errors import UsageError
+from ec2ddp.errors import NoClusterError, UsageError
 from ec2ddp.job import Job, check_runnable, variants
 from ec2ddp.spec import ClusterSpec, Target
 from ec2ddp.units import count
@@ -79,18 +79,32 @@ def _attend(live: "LiveCluster", ids: list[str], target: Target, console: Consol
         return _conclude([_announced(live.wait(run_id), console) for run_id in ids], console)
 
 
-def _how_to_return(run_id: str, target: Target) -> str:
-    named = run_id + ("" if target.name == Target().name else f" --name {target.name}")
-    return f"Watch it with `ec2ddp logs {named} --follow`, and end it with `ec2ddp stop {named}`."
+def _how_to_return(run_id: str | None, target: Target) -> str:
+    named = (f" {run_id}" if run_id else "") + (
+        "" if target.name == Target.name else f" --name {target.name}"
+    )
+    return f"Watch it with `ec2ddp logs{named} --follow`, and end it with `ec2ddp stop{named}`."
 
 
 @contextlib.contextmanager
-def _detaching(run_id: str, target: Target, console: Console) -> Iterator[None]:
+def _detaching(run_id: str | None, target: Target, console: Console) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
         console.say(f"\nDetached. The run goes on. {_how_to_return(run_id, target)}")
         raise
+
+
+@contextlib.contextmanager
+def _pointing_to_saved_logs(target: Target) -> Iterator[None]:
+    from ec2ddp import state
+
+    try:
+        yield
+    except NoClusterError as absence:
+        if not (saved := state.saved_logs(target.name)).exists():
+            raise
+        raise NoClusterError(f"{absence}\nThe logs that `down` saved are in {saved}") from None
 
 
 def _announced(run: "RunInfo", console: Console) -> "RunInfo":
@@ -116,7 +130,7 @@ def run(
     from ec2ddp import api, starting
 
     if dry_run:
-        starting.scan(job).warn_if_big(console)
+        starting.announce_deploy(job, console)
         return print_requests(spec, target, console)
     results, removal = api.run(spec, job, target, replace(console, outlives_pipe=True), to)
     for result in results:
@@ -161,7 +175,7 @@ def logs(
     """Print a run's output."""
     from ec2ddp import api
 
-    with _detaching(run_id or "RUN", target, console):
+    with _detaching(run_id, target, console):
         if submitted := _submitted(run_id, target, console):
             number = (node or "").removeprefix("node")
             if node and not number.isdecimal():
@@ -170,7 +184,7 @@ def logs(
             if console.json:
                 print_json({"runs": [{"id": key, "exit_code": code} for key, code in codes.items()]})
             raise typer.Exit(next(filter(None, codes.values()), 0) if follow else 0)
-        with api.connect(target, console) as live:
+        with _pointing_to_saved_logs(target), api.connect(target, console) as live:
             results = [_announced(run, console) for run in live.logs(run_id, follow, node, rank)]
     with contextlib.suppress(*([] if follow else [typer.Exit])):
         _conclude(results, console)

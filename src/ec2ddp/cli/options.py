@@ -163,8 +163,11 @@ JOB = Group(
         "setup": flag(list[str], "Run on every node first, and again when it changes.", metavar="COMMAND"),
         "requirements": flag(str, "A requirements.txt or environment.yml to install.", metavar="FILE"),
         "no_setup": flag(bool, "Install nothing.", "--no-setup"),
-        "data": flag(list[str], "Have each node download an s3:// or http(s):// URL.", metavar="DEST=URL"),
+        "data": flag(
+            list[str], "Give each node a local path, or an s3:// or http(s):// URL.", metavar="DEST=FROM"
+        ),
         "checkpoint": flag(str, "The file or folder that the script resumes from.", metavar="PATH"),
+        "resume_args": flag(str, "Added to the script's once there is a checkpoint.", metavar="ARGS"),
         "per_node": flag(list[str], "Checkpoint files that are never copied between nodes.", metavar="GLOB"),
         "fresh": flag(bool, "Do not continue from an earlier run's checkpoint.", "--fresh"),
         "restarts": flag(int, "Restart a failed job up to N times.", metavar="N"),

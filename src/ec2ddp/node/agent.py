@@ -36,6 +36,7 @@ def probe(
         "visible_gpus": _found["env"].get("CUDA_VISIBLE_DEVICES"),
         "interface": facts.interface_of(address),
         "free_bytes": facts.free_bytes(caller.root.path),
+        "active_runs": records.active_ids(caller.root),
     }
 
 

@@ -38,6 +38,18 @@ def _broken(folder: str, listing: files.Listing, kept: files.Listing) -> list[st
     return list(filter(is_broken, files.changed(listing, kept)))
 
 
+def _is_per_node(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(f"/{name}", f"*/{pattern}") for pattern in patterns)
+
+
+def without_own_files(surveys: dict[str, Survey], per_node: list[str]) -> list[str]:
+    """The nodes that lack what the others have and cannot give them, as after a replacement."""
+    bare = [
+        node for node in sorted(surveys) if not any(_is_per_node(name, per_node) for name in surveys[node])
+    ]
+    return bare if len(bare) < len(surveys) else []
+
+
 def reconcile(surveys: dict[str, Survey], per_node: list[str]) -> dict[str, dict[str, files.Listing]]:
     """For each node, the files to pull from each other node.
 
@@ -45,7 +57,7 @@ def reconcile(surveys: dict[str, Survey], per_node: list[str]) -> dict[str, dict
     """
     pulls: dict[str, dict[str, files.Listing]] = {}
     for name in {name for survey in surveys.values() for name in survey}:
-        if any(fnmatch.fnmatchcase(f"/{name}", f"*/{pattern}") for pattern in per_node):
+        if _is_per_node(name, per_node):
             continue
         copies = {node: survey[name] for node, survey in sorted(surveys.items()) if name in survey}
         source = min(copies, key=lambda node: copies[node]["age_ns"])
@@ -156,12 +168,30 @@ class Keeper:
         source = os.path.relpath(self._folder, self._paths.root.path) if inside_work else self._folder
         files.require_space(self._folder, files.total_size(wanted))
         with self.lock:
+            self._set_aside_own(wanted)
             arrived = files.download(wire, source, wanted, self._folder, keep_age=True)
             if len(arrived) < len(wanted):
                 raise NodeError("the checkpoint changed while it was copied. Does another run write it?")
             copies = {name: entry for name, entry in list_checkpoint(self._live).items() if name in arrived}
             workspace.mark_inputs(self._paths, workspace.named_from_work(self._paths, self._folder, copies))
             self._keep()
+
+    def _set_aside_own(self, wanted: files.Listing) -> None:
+        """What the job wrote on this node may be a shard, which another node's file cannot stand for."""
+        given = workspace.given(self._paths)
+        own = [
+            name
+            for name, entry in list_checkpoint(self._live).items()
+            if name in wanted
+            and files.changed(workspace.named_from_work(self._paths, self._folder, {name: entry}), given)
+        ]
+        for name in own:
+            files.move_file(os.path.join(self._folder, name), os.path.join(self._paths.replaced, name))
+        if own:
+            self._logbook.note(
+                f"warning: the job wrote another {min(own)} on this node, which is kept under "
+                "replaced-checkpoint/. If each node needs its own, give --per-node."
+            )
 
     def finish(self, succeeded: bool, keep_copy: bool) -> None:
         """Leave a complete checkpoint among the outputs. Those of a run that succeeded are never touched."""

@@ -124,8 +124,10 @@ class Coordinator:
             surveys = self._step("survey")
             if self._plan.checkpoint:
                 self._step("sync", pulls=checkpoints.reconcile(surveys, self._plan.per_node))
+                if bare := checkpoints.without_own_files(surveys, self._plan.per_node):
+                    self._broadcast("note", text=f"warning: {', '.join(bare)}: no --per-node file is there")
             self._quiet_s.clear()
-            self._step("launch")
+            self._step("launch", has_checkpoint=any(surveys.values()))
         except _Ended as ended:
             return self._halt(ended)
         self._halt(_Ended({"state": "succeeded"}, 0))

@@ -88,6 +88,7 @@ class RunPaths:
         self.previous = f"{self.folder}/previous"
         self.staging = f"{self.folder}/staging"
         self.incomplete = f"{self.folder}/incomplete"
+        self.replaced = f"{self.folder}/replaced"
         self.hooks = f"{self.folder}/hooks"
         # The runner holds `lock` while it lives. The guard relies on these two names as well.
         self.lock = f"{root.path}/active/{run_id}.lock"

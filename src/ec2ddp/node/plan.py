@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .paths import FORMAT
@@ -58,6 +58,8 @@ class Plan:
     mirror_to: str | None
     mirror_every_s: int
     format: int = FORMAT
+    # If any, they take the place of `processes` where there is a checkpoint.
+    resuming: list[Process] = field(default_factory=list)
 
     @property
     def node(self) -> str:
@@ -70,6 +72,7 @@ def plan_from_record(record: dict[str, Any]) -> Plan:
     nested = {
         "peers": [Peer(**peer) for peer in record["peers"]],
         "processes": [Process(**process) for process in record["processes"]],
+        "resuming": [Process(**process) for process in record.get("resuming", ())],
         "setup": record["setup"] and Setup(**record["setup"]),
     }
     return Plan(**{**record, **nested})

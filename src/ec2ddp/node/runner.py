@@ -162,12 +162,12 @@ class Runner:
                 with contextlib.closing(self._connect(rank, "files")) as wire:
                     self._keeper.pull(wire, wanted)
 
-    def _launch(self) -> bool:
+    def _launch(self, has_checkpoint: bool) -> bool:
         if self._keeper:
             self._keeper.watch(True)
         self._logbook.last_output = time.monotonic()
         self._launched = True
-        return self._workload.launch()
+        return self._workload.launch(has_checkpoint)
 
     def _halt(self, grace_s: float) -> dict[str, Any]:
         self._launched = False

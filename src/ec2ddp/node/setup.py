@@ -6,7 +6,6 @@ import contextlib
 import glob
 import os
 import re
-import shlex
 import shutil
 import time
 
@@ -23,17 +22,22 @@ FIRST_BOOT_WAIT_S = 300
 _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 # An empty environment on top of the base one: it sees the image's torch, and never changes it.
-OVERLAY = """
-import glob, site, sys, venv
-venv.create(sys.argv[1], symlinks=True)
+OVERLAY = '''
+import glob, os, shlex, site, sys, venv
+layer = os.path.abspath(sys.argv[1])
+venv.create(layer, symlinks=True)
 bases = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
-with open(glob.glob(glob.escape(sys.argv[1]) + "/lib/*/site-packages")[0] + "/ec2ddp-base.pth", "w") as file:
+with open(glob.glob(glob.escape(layer) + "/lib/*/site-packages")[0] + "/ec2ddp-base.pth", "w") as file:
     file.writelines("import site; site.addsitedir(%r)\\n" % base for base in bases)
-"""
-_PIP = """#!/bin/sh
-{python} -c "import pip" 2>/dev/null || {python} -m ensurepip
-exec {python} -m pip "$@"
-"""
+pip = """#!/bin/sh
+{0} -c "import pip" 2>/dev/null || {0} -m ensurepip
+exec {0} -m pip "$@"
+""".format(shlex.quote(layer + "/bin/python"))
+for name in ("pip", "pip3"):
+    with open(layer + "/bin/" + name, "w") as file:
+        file.write(pip)
+    os.chmod(file.name, 0o755)
+'''
 
 
 def prepare(
@@ -110,9 +114,6 @@ def _install(
         workload.run(argv, folder, {**base, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"}, "conda")
     else:
         workload.run([setup.base_python, "-c", OVERLAY, prefix], folder, base, "creating the environment")
-        pip = _PIP.format(python=shlex.quote(plan.python))
-        for name in ("pip", "pip3"):
-            files.write_text(f"{prefix}/bin/{name}", pip, 0o755)
         if setup.requirements:
             logbook.note(f"installing {setup.requirements}")
             argv = [f"{prefix}/bin/pip", "install", "--progress-bar", "off", "-r", setup.requirements]

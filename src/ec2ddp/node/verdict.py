@@ -17,6 +17,14 @@ _CONSEQUENCE = re.compile(
 )
 
 
+_EXCEPTION = re.compile(r"^\[[\w ]+\] (?:\[rank\d+\]: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+
+
+def last_real_exception(log: str) -> str | None:
+    """For a log in which a node's ranks cannot be told apart."""
+    return next((line for line in reversed(_EXCEPTION.findall(log)) if not _CONSEQUENCE.search(line)), None)
+
+
 def first_real_error(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """`reports` are in the order in which the head heard of them. No two nodes' clocks are compared."""
 

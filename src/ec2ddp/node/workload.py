@@ -78,10 +78,10 @@ class Workload:
             for source in self._rank_sources.values():
                 source.tail = b""
 
-    def launch(self) -> bool:
+    def launch(self, has_checkpoint: bool) -> bool:
         """Start the plan's processes. True once all have succeeded, and False as soon as one has not."""
         self._logbook.last_output = time.monotonic()
-        for process in self._plan.processes:
+        for process in (has_checkpoint and self._plan.resuming) or self._plan.processes:
             hooks = self._hook_env() if process.rank is None else {}
             self._watch(process.argv, {**hooks, **process.env}, process.rank)
         with self._changed:

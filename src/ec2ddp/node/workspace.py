@@ -89,6 +89,7 @@ def outputs(paths: RunPaths) -> list[tuple[str, files.Listing, str]]:
     checkpoint = files.read_json(paths.plan, {}).get("checkpoint")
     in_work = {**written(paths), **_written_through_links(paths)}
     torn = (paths.incomplete, files.list_files(paths.incomplete), "incomplete-checkpoint")
+    replaced = (paths.replaced, files.list_files(paths.replaced), "replaced-checkpoint")
     if not checkpoint:
         return [(paths.work, in_work, "")]
     live = paths.checkpoint(checkpoint)
@@ -109,4 +110,4 @@ def outputs(paths: RunPaths) -> list[tuple[str, files.Listing, str]]:
         for name, entry in saved.items()
         if copies.get(os.path.normpath(f"{prefix}/{name}")) != entry
     }
-    return [(paths.work, in_work, ""), (folder, own, to), torn]
+    return [(paths.work, in_work, ""), (folder, own, to), torn, replaced]

@@ -334,3 +334,27 @@ def test_progress_bars_are_readable_in_logs(cluster):
     cluster.follow(run_id)
     shown = cluster.ec2ddp("logs", run_id).stdout.splitlines()
     assert [line.removeprefix("[node0 rank0] ") for line in shown] == ["first 100%", "", "done"]
+
+
+FLAGGED = """
+import glob, os, sys, time
+print("given", sys.argv[1:])
+open(f"seen{len(sys.argv)}-{os.environ['RANK']}", "w").close()
+while len(glob.glob(f"seen{len(sys.argv)}-*")) < 2:  # The first to fail ends the other.
+    time.sleep(0.05)
+if not sys.argv[1:]:
+    open("m.txt", "w").close()
+    raise SystemExit(3)
+import absent
+"""
+
+
+@on("slurm", "pbs")
+def test_resume_args_reach_every_node_and_a_failure_names_its_cause(cluster):
+    cluster.write("flagged.py", FLAGGED)
+    resuming = ["--checkpoint", "m.txt", "--fresh", "--resume-args=--load 'a b'", "--restarts", 1]
+    run_id = cluster.submit("flagged.py", *DIRECT[1:], *resuming)
+    logs = cluster.follow(run_id)
+    assert [logs.stdout.count(f"given {args}") for args in ([], ["--load", "a b"])] == [2, 2]
+    assert logs.stderr.endswith("ModuleNotFoundError: No module named 'absent'\n")
+    assert "`logs --follow`" in cluster.ec2ddp("status", "--watch", check=False).stderr

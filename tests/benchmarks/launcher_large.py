@@ -1,6 +1,7 @@
 """The launcher's benchmarks of growth: many hosts, much output, a large checkpoint."""
 
 import contextlib
+import functools
 import re
 import shutil
 import subprocess
@@ -75,6 +76,15 @@ def watched(lab, *commands):
     return time.perf_counter() - started, ours, theirs
 
 
+def plain_copies(lab, megabytes):
+    """The live and the spare copy on two nodes. A disk is itself slower for what does not fit its cache."""
+    copy = "cp --reflink=never --sparse=never"
+    script = f"head -c {megabytes}MB /dev/zero >a; for to in b c d; do {copy} a $to; done"
+    took = timed(lambda: lab.run(["sh", "-ec", script], timeout=600))
+    lab.run(["rm", *"abcd"])
+    return took
+
+
 def sizes(lab, arguments):
     up(lab, *ubuntu_nodes(lab, 2))
     (lab.home / "printer.py").write_text(PRINTER)
@@ -84,8 +94,19 @@ def sizes(lab, arguments):
         ("1 GB of output", 1000, lambda size: [["train", "printer.py", *PLAIN, "--", size]]),
         ("A 5 GB checkpoint, copied and fetched", 5000, lambda size: [[*saver, "--", size], ["fetch"]]),
     ):
-        tenth, whole = (watched(lab, *commands(size)) for size in (megabytes // 10, megabytes))
-        row(work, whole[0], "a tenth of it", tenth[0], at_most=10)
-        row("its memory in the command", whole[1], "the limit", 150, at_most=1, unit="MB")
-        row("its memory in a runner or agent", whole[2], "the limit", 150, at_most=1, unit="MB")
-        shutil.rmtree(lab.home / "ec2ddp-runs", ignore_errors=True)
+        peaks = []
+
+        def seconds(size, commands=commands, peaks=peaks):
+            took, *memory = watched(lab, *commands(size))
+            peaks.append(memory)
+            shutil.rmtree(lab.home / "ec2ddp-runs", ignore_errors=True)
+            lab.ec2ddp("exec", "--", "rm -rf ~/ec2ddp/runs/*")
+            return took
+
+        took = medians({size: functools.partial(seconds, size) for size in (megabytes // 10, megabytes)}, 3)
+        ours, theirs = map(max, zip(*peaks, strict=True))
+        row(work, took[megabytes], "a tenth of it", took[megabytes // 10], at_most=10)
+        row("its memory in the command", ours, "the limit", 150, at_most=1, unit="MB")
+        row("its memory in a runner or agent", theirs, "the limit", 150, at_most=1, unit="MB")
+    took = medians({size: functools.partial(plain_copies, lab, size) for size in (500, 5000)}, 3)
+    row("its four copies by `cp`, as a control", took[5000], "a tenth of it", took[500])

@@ -273,8 +273,7 @@ def _conclude(login: Login, run: Submitted, status: Status, console: Console) ->
     console.say(f"{run.id} {endings[status.state]}.")
     if status.state == "failed":
         script = f"tail -qc {CAUSE_WITHIN_BYTES} {shell.quote(run.folder)}/node*.log; true"
-        if cause := last_real_exception(
-            login.read(script, "The logs cannot be read.").decode(errors="replace")
-        ):
+        tails = login.read(script, "The logs cannot be read.").decode(errors="replace")
+        if cause := last_real_exception(tails):
             console.say(f"  | {cause[:500]}")
     return status.exit_code or 1

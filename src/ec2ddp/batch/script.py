@@ -50,7 +50,7 @@ _PBS_HOSTS = """\
 mapfile -t hosts < <(LC_ALL=C grep -ao '[[:alnum:]._-]\\+' "$PBS_NODEFILE" | awk '!seen[tolower($0)]++')"""
 
 _SHARED = (
-    "declare -p run work PATH MASTER_ADDR MASTER_PORT%s; declare -f fail failure signal task environment node"
+    "declare -p run work PATH MASTER_ADDR MASTER_PORT; declare -f fail failure signal task environment node"
 )
 _FREE_PORT = "import socket; s = socket.socket(); s.bind((str(), 0)); print(s.getsockname()[1])"
 
@@ -232,9 +232,8 @@ def _launch(request: Request, job: Job, site: launch.Site) -> list[str]:
 
     pbsdsh = request.resources.remote_shell == "pbsdsh"
     call = """'node "$1"; touch "$run/done$1"'""" if pbsdsh else """'node "$1"'"""
-    lines.append(
-        f'{{ {_SHARED % (" resuming" if job.resume_args else "")}; echo {call}; }} >"$run/node.sh" || exit'
-    )
+    shared = _SHARED + ("; declare -p resuming" if job.resume_args else "")
+    lines.append(f'{{ {shared}; echo {call}; }} >"$run/node.sh" || exit')
     if mpi:
         command = _mpirun(request, job, site)
         if request.scheduler.name != "slurm":

@@ -97,6 +97,8 @@ def build_plans(
         Peer(node.host.name, node.host.address, port, alias)
         for node, port, alias in zip(nodes, ports, aliases, strict=True)
     ]
+    pushed = job.local_data
+    downloads = {name: source for name, source in job.data.items() if name not in pushed}
     plans = []
     for rank, (node, devices) in enumerate(zip(nodes, _devices(cluster, nodes), strict=True)):
         setup = _setup(run, node)
@@ -116,9 +118,9 @@ def build_plans(
                 python=python,
                 env={**share, **_texts(launch.node_env(job, site))},
                 processes=[_process(command) for command in launch.commands(job, site)],
-                resuming=[_process(c) for c in launch.commands(job.resumed, site) if job.resume_args],
+                resuming=list(map(_process, launch.commands(job.resumed, site))) if job.resume_args else [],
                 setup=setup,
-                data={name: source for name, source in job.data.items() if name not in job.local_data},
+                data=downloads,
                 checkpoint=job.checkpoint_path,
                 per_node=list(job.per_node),
                 restarts=job.restarts,

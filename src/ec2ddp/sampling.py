@@ -65,8 +65,8 @@ class _Sampler:
         self._before: dict[str, Sample] = {}
 
     def ask(self, patience_s: float) -> None:
-        session = self._session
-        in_trouble = any(n.name not in self._fresh() for n in session.cluster.nodes if n.state == "running")
+        session, fresh = self._session, self._fresh()
+        in_trouble = any(n.name not in fresh for n in session.cluster.nodes if n.state == "running")
         if self._refreshed_ago_s > (ASK_AWS_IN_TROUBLE_EVERY_S if in_trouble else ASK_AWS_EVERY_S):
             session.refresh()
             self._refreshed = time.monotonic()

@@ -89,7 +89,6 @@ def overlap(lab, arguments):
     together = seconds(["run", *job, *nodes])
     apart = seconds(["up", *nodes], ["train", *job], ["fetch"], ["down", "--yes"])
     row("`run`, uploading 100 MB while nodes boot", together, "up, train, fetch, down", apart)
-    lab.configure(boot_seconds=0, api_latency=0)
 
 
 def by_hand(hosts, script, env=""):

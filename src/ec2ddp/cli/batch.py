@@ -11,7 +11,7 @@ import typer
 
 from ec2ddp import config
 from ec2ddp.batch.resources import SCHEDULERS, Resources
-from ec2ddp.cli.options import CONSOLE, JOB, TARGET, DryRun, Group, JobCommand, flag, with_groups
+from ec2ddp.cli.options import CONSOLE, JOB, TARGET, DryRun, Group, JobCommand, flag, name_flag, with_groups
 from ec2ddp.cli.output import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, UsageError
@@ -85,8 +85,7 @@ def submit(job: Job, resources: Resources, target: Target, console: Console, dry
             keys = ("id", "job_id", "scheduler", "folder", "params")
             print_json({"sweep": runs[0].sweep, "runs": [{k: getattr(r, k) for k in keys} for r in runs]})
         else:
-            name = "" if target.name == Target.name else f" --name {target.name}"
-            console.say(f"`ec2ddp logs {runs[0].id} --follow{name}` shows its output.")
+            console.say(f"`ec2ddp logs {runs[0].id} --follow{name_flag(target)}` shows its output.")
             print(runs[0].sweep or runs[0].id)
         return
     plan = submitting.dry_run(job, resources, target.name)

@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ec2ddp.cli.clusters import print_requests
-from ec2ddp.cli.options import CLUSTER, CONSOLE, JOB, RESULTS, TARGET, DryRun, JobCommand, RunId, with_groups
+from ec2ddp.cli.options import (
+    CLUSTER,
+    CONSOLE,
+    JOB,
+    RESULTS,
+    TARGET,
+    DryRun,
+    JobCommand,
+    RunId,
+    name_flag,
+    with_groups,
+)
 from ec2ddp.cli.output import print_json
 from ec2ddp.console import Console
 from ec2ddp.errors import NoClusterError, UsageError
@@ -80,9 +91,7 @@ def _attend(live: "LiveCluster", ids: list[str], target: Target, console: Consol
 
 
 def _how_to_return(run_id: str | None, target: Target) -> str:
-    named = (f" {run_id}" if run_id else "") + (
-        "" if target.name == Target.name else f" --name {target.name}"
-    )
+    named = (f" {run_id}" if run_id else "") + name_flag(target)
     return f"Watch it with `ec2ddp logs{named} --follow`, and end it with `ec2ddp stop{named}`."
 
 

@@ -84,6 +84,11 @@ class JobCommand(TyperCommand):
         return rest
 
 
+def name_flag(target: Target) -> str:
+    """What a suggested command needs at its end to mean the same cluster."""
+    return "" if target.name == Target.name else f" --name {target.name}"
+
+
 def _pairs(key: str, items: list[str] | None) -> dict[str, str]:
     if any("=" not in item for item in items or ()):
         raise SettingError(key, "write it as NAME=VALUE.")

@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from . import entry, environment, facts, files, locks, processes, records, serving, workspace
+from . import entry, environment, facts, files, guard, locks, processes, records, serving, workspace
 from .logbook import batching_s
 from .paths import Root
 from .serving import Caller
@@ -36,7 +36,9 @@ def probe(
         "visible_gpus": _found["env"].get("CUDA_VISIBLE_DEVICES"),
         "interface": facts.interface_of(address),
         "free_bytes": facts.free_bytes(caller.root.path),
-        "active_runs": records.active_ids(caller.root),
+        "active_runs": sorted(
+            os.path.basename(lock)[: -len(".lock")] for lock in guard.active_runs(caller.root.path)
+        ),
     }
 
 

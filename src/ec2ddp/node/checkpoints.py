@@ -178,13 +178,8 @@ class Keeper:
 
     def _set_aside_own(self, wanted: files.Listing) -> None:
         """What the job wrote on this node may be a shard, which another node's file cannot stand for."""
-        given = workspace.given(self._paths)
-        own = [
-            name
-            for name, entry in list_checkpoint(self._live).items()
-            if name in wanted
-            and files.changed(workspace.named_from_work(self._paths, self._folder, {name: entry}), given)
-        ]
+        doomed = {name: entry for name, entry in list_checkpoint(self._live).items() if name in wanted}
+        own = workspace.own_part(self._paths, self._folder, doomed)
         for name in own:
             files.move_file(os.path.join(self._folder, name), os.path.join(self._paths.replaced, name))
         if own:

@@ -53,7 +53,7 @@ def write(path: str, value: Any) -> None:
 
 def active_runs(root: str) -> list[str]:
     held = []
-    for path in glob.glob(f"{root}/active/*.lock"):
+    for path in glob.glob(f"{glob.escape(root)}/active/*.lock"):
         with contextlib.suppress(FileNotFoundError), open(path) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import time
 from typing import Any
@@ -54,8 +53,3 @@ def describe(paths: RunPaths) -> dict[str, Any] | None:
 def describe_all(root: Root) -> list[dict[str, Any]]:
     names = os.listdir(root.runs) if os.path.isdir(root.runs) else []
     return [run for run in (describe(root.run(name)) for name in names) if run]
-
-
-def active_ids(root: Root) -> list[str]:
-    held = filter(locks.is_held, sorted(glob.glob(f"{glob.escape(root.path)}/active/*.lock")))
-    return [os.path.splitext(os.path.basename(lock))[0] for lock in held]

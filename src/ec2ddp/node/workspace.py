@@ -62,6 +62,16 @@ def given(paths: RunPaths) -> files.Listing:
     return {**files.read_json(paths.deployed, {}), **files.read_json(paths.inputs, {})}
 
 
+def own_part(paths: RunPaths, folder: str, listing: files.Listing) -> files.Listing:
+    """Those of a folder's files that the job wrote, and was not given."""
+    copies, prefix = given(paths), os.path.relpath(folder, paths.work)
+    return {
+        name: entry
+        for name, entry in listing.items()
+        if copies.get(os.path.normpath(f"{prefix}/{name}")) != entry
+    }
+
+
 def written(paths: RunPaths) -> files.Listing:
     """What the job has made or changed in the working folder itself."""
     return files.changed(files.list_files(paths.work), given(paths))
@@ -104,10 +114,5 @@ def outputs(paths: RunPaths) -> list[tuple[str, files.Listing, str]]:
         )
     else:
         folder, saved = os.path.dirname(live), files.list_path(live) if outside else {}
-    copies, prefix = given(paths), os.path.relpath(os.path.dirname(live), paths.work)
-    own = {
-        name: entry
-        for name, entry in saved.items()
-        if copies.get(os.path.normpath(f"{prefix}/{name}")) != entry
-    }
+    own = own_part(paths, os.path.dirname(live), saved)
     return [(paths.work, in_work, ""), (folder, own, to), torn, replaced]

@@ -136,6 +136,9 @@ class Guard:
                 self.used = now
                 self.tell_peers(b"run" if running else b"login")
             self.looked, self.mark = now, mark
+
+    def listen(self) -> None:
+        now = time.monotonic()
         with contextlib.suppress(OSError):
             while True:
                 if self.radio.recv(16) == b"run":
@@ -163,6 +166,7 @@ class Guard:
         at_boot, noted = None, 0.0
         while True:
             with contextlib.suppress(Exception):  # Nothing here may keep the deadline from being checked.
+                self.listen()  # First, because an unread word would end every sleep at once.
                 self.reload()
                 self.share_activity(self.look_every_s)
             at_boot = at_boot or self.limits
@@ -183,6 +187,7 @@ class Guard:
         with contextlib.suppress(Exception):
             while time.monotonic() - started < GRACE_S:
                 self.share_activity(0.5)
+                self.listen()
                 if not stop_runs(self.root, "deadline") and time.monotonic() - self.peer_running > 2:
                     return
                 time.sleep(POLL_S)

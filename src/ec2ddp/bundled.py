@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
-_ROOT = _PACKAGE if (_PACKAGE / "infra").is_dir() else _PACKAGE.parents[1]
+PACKAGE = Path(__file__).resolve().parent
+_ROOT = PACKAGE if (PACKAGE / "infra").is_dir() else PACKAGE.parents[1]
 
 TRAINERS = _ROOT / "trainers"
 

@@ -141,7 +141,7 @@ def deploy(lab, arguments):
         return (lab.laptop_bytes_sent() - before) / 1e6
 
     def our_deploy(state):
-        return float(lab.run([sys.executable, "-c", DEPLOY, state], cwd=project).stdout)
+        return float(lab.run([lab.python, "-c", DEPLOY, state], cwd=project).stdout)
 
     ours = uplink(lambda: our_deploy("cold"))
     scp = uplink(

@@ -16,6 +16,8 @@ class ImageFamily:
     name: str
     deprecated: bool = False
     has_conda: bool = False
+    # Whether its python3 is too old for the botocore that a bucket needs.
+    has_old_python: bool = False
     # GPU families that AWS's release notes do not list for it.
     not_for: Sequence[str] = field(default=(), compare=False)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from tests.lab.harness import wait_until
 
 HERE = Path(__file__).parent
-REPOSITORY = HERE.parents[2]
 LOGIN = "ubuntu@host2"
 
 SLURM_CONF = """\
@@ -45,13 +44,6 @@ module() {
     done
 }
 """
-EC2DDP = """\
-#!/opt/pytorch/bin/python
-import sys
-sys.path.insert(0, "{source}")
-from ec2ddp.cli import main
-main()
-"""
 
 
 class Cluster:
@@ -59,13 +51,12 @@ class Cluster:
 
     def __init__(self, lab, shared):
         self.lab, self.shared = lab, shared
+        lab.lend(lab.command.parents[1])
         *self.nodes, self.login = self.hosts = lab.plain_hosts(3, shared_dir=shared)
         self.project, self.workdir = shared / "project", shared / "jobs"
         for host in self.hosts:
             host.write("/etc/profile.d/modules.sh", MODULE)
-        for name in ("src", "infra", "trainers"):
-            shutil.copytree(REPOSITORY / name, shared / "ec2ddp" / name)
-        self.login.write("/usr/local/bin/ec2ddp", EC2DDP.format(source=shared / "ec2ddp/src"), 0o755)
+        self.login.path("/usr/local/bin/ec2ddp").symlink_to(lab.command)
         # ssh finds its own configuration through the password file, so a wrapper names the test's.
         self.ssh_config = lab.home / "ssh_config"
         self.ssh_config.write_text(

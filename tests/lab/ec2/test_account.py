@@ -1,7 +1,6 @@
 """`account init` and `account remove`, and the check that `up --store` makes."""
 
 import json
-import sys
 
 import pytest
 
@@ -266,7 +265,7 @@ def test_the_printed_policies_cover_the_resources_of_each_call(api_lab):
 
 def test_the_python_api_and_the_check_before_a_launch(api_lab):
     def python(code, env=None):
-        return api_lab.run([sys.executable, "-c", f"import ec2ddp\n{code}"], env=env, check=False)
+        return api_lab.run([api_lab.python, "-c", f"import ec2ddp\n{code}"], env=env, check=False)
 
     def check(own_profile, region="us-west-2"):
         return python(

@@ -1,7 +1,6 @@
 """What is damaged never counts as absent, and no clean-up is skipped."""
 
 import json
-import sys
 
 from tests.lab.ec2.clusters import EMPTY, launches, status, up
 from tests.reading import assert_refused
@@ -94,6 +93,6 @@ with ec2ddp.up(ec2ddp.ClusterSpec(nodes=2, bastion=False), console=Broken("#trai
 
 def test_from_python_no_console_keeps_a_cluster_alive_and_no_login_stays_open(lab):
     (lab.home / "make.py").write_text("open('model.bin', 'w')")
-    assert "left open: ''" in lab.run([sys.executable, "-c", PROGRAM]).stdout
+    assert "left open: ''" in lab.run([lab.python, "-c", PROGRAM]).stdout
     assert lab.inventory() == EMPTY
     assert list(lab.home.glob("ec2ddp-runs/*/node0/model.bin"))

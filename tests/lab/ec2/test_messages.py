@@ -1,8 +1,6 @@
 """A broken connection says what became of the host, advice can be followed, and numbers are in range."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -49,7 +47,7 @@ def test_a_comparison_of_spot_prices_shows_spot_prices(api_lab):
 
 
 def test_a_closed_pipe_is_no_error(api_lab):
-    command = Path(sys.executable).with_name("ec2ddp")
+    command = api_lab.command
     for words in ("up --dry-run", "cost --offline"):
         assert "Error" not in api_lab.run(["sh", "-c", f'"$0" {words} | true', command]).stderr
 

@@ -2,7 +2,6 @@
 
 import os
 import pty
-import sys
 from pathlib import Path
 
 from tests.lab.ec2.clusters import EMPTY, launches
@@ -15,7 +14,7 @@ def smoke(lab, *args):
     """Its status and output, with a yes to each question. It must leave nothing on EC2."""
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"y\ny\n")
-    env = {**ADMIN, "EC2DDP": Path(sys.executable).with_name("ec2ddp"), "TMPDIR": lab.home}
+    env = {**ADMIN, "EC2DDP": lab.command, "TMPDIR": lab.home}
     script = lab.popen([SCRIPT, *args], env=env, stdin=terminal)
     output = "".join(script.communicate(timeout=400))
     os.close(keyboard)

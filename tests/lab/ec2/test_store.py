@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import time
 
 from tests.lab.ec2.clusters import changes, requests, shrink_disk, status, up, work
@@ -176,7 +175,7 @@ def test_the_bastion_s_disk_is_sized_and_counted(api_lab):
 def test_run_leaves_a_healthy_job_alone_when_this_machine_is_cut_off(lab):
     impatient = "import ec2ddp.runs.following as f, ec2ddp.cli; f.RECONNECT_FOR_S = 2; ec2ddp.cli.main()"
     words = ["run", "count.py", "--launcher", "direct", "--no-bastion", "--yes"]
-    run = lab.popen([sys.executable, "-c", impatient, *words], cwd=copy_jobs(lab.home))
+    run = lab.popen([lab.python, "-c", impatient, *words], cwd=copy_jobs(lab.home))
     read_until(run, "count 1")
     lab.cut_laptop()
     assert run.wait(120) == 1 and "The run goes on" in run.stderr.read()

@@ -1,7 +1,6 @@
 """What the role of `account init` lets a bastion do, in an account with two clusters."""
 
 import json
-import sys
 from dataclasses import replace
 
 import boto3
@@ -244,7 +243,7 @@ def test_the_check_before_a_launch(account):
     def check():
         code = "from ec2ddp.clusters.providers.ec2 import aws, supervisor_role\n"
         code += "supervisor_role.require_supervisor(aws.Aws(None, None))"
-        return account.run([sys.executable, "-c", code], check=False).stderr
+        return account.run([account.python, "-c", code], check=False).stderr
 
     iam, profile = account.client("iam"), {"InstanceProfileName": SUPERVISOR_PROFILE}
     iam.remove_role_from_instance_profile(**profile, RoleName=SUPERVISOR_PROFILE)

@@ -8,6 +8,7 @@ import tempfile
 from multiprocessing.connection import Client
 from pathlib import Path
 
+from tests.lab.harness import installs
 from tests.lab.harness.host import Host
 from tests.lab.harness.machine import API_PORT, METADATA_PORT
 from tests.lab.harness.network import ROUTER
@@ -41,10 +42,11 @@ class Lab:
     With `warm_disks`, nodes skip the first `import torch`, which costs each of them seconds.
 
     Attributes: `env` (the laptop's environment; edit it freely), `home` ($HOME and the default working
-    folder), `state_dir` ($EC2DDP_HOME) and `plain_key` (logs in to `plain_hosts`). The laptop sees this
-    machine's files, so `tmp_path` works there; hosts do not. A host that is told `endpoint_for_hosts`
-    can call the API as the laptop does, if its security groups let it out. The laptop's own
-    $AWS_ENDPOINT_URL works on hosts too, past their security groups and `Host.shape`.
+    folder), `command` and `python` (those of a plain install of the wheel), `state_dir` ($EC2DDP_HOME) and
+    `plain_key` (logs in to `plain_hosts`). The laptop sees this machine's files, so `tmp_path` works there;
+    hosts do not. A host that is told `endpoint_for_hosts` can call the API as the laptop does, if its
+    security groups let it out. The laptop's own $AWS_ENDPOINT_URL works on hosts too, past their security
+    groups and `Host.shape`.
     """
 
     region = "us-west-2"
@@ -119,8 +121,9 @@ class Lab:
     def _restore_settings(self):
         self._settings = {}
         self.configure(**self._initial_settings)
+        self.use_install(installs.PLAIN)
         self.env = {
-            "PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}",
+            "PATH": f"{installs.PLAIN}/command:{Path(sys.executable).parent}:{SYSTEM_PATH}",
             "HOME": str(self.home),
             "USER": "root",
             "LANG": "C.UTF-8",
@@ -133,6 +136,10 @@ class Lab:
             "AWS_DEFAULT_REGION": self.region,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+
+    def use_install(self, prefix):
+        """Take `command` and `python` from one of the environments of `installs`."""
+        self.command, self.python = (installs.current(prefix) / "bin" / name for name in ("ec2ddp", "python"))
 
     def configure(self, **settings):
         """Change any of the constructor's arguments, for what happens from now on."""
@@ -178,11 +185,11 @@ class Lab:
     def ec2ddp(self, *args, **options):
         """`run` for the installed command. AWS_ACCESS_KEY_ID in `env` is the caller's IAM user name."""
         __tracebackhide__ = True
-        return self.run([Path(sys.executable).with_name("ec2ddp"), *args], **options)
+        return self.run([self.command, *args], **options)
 
     def start_ec2ddp(self, *args, **options):
         """`popen` for the installed command."""
-        return self.popen([Path(sys.executable).with_name("ec2ddp"), *args], **options)
+        return self.popen([self.command, *args], **options)
 
     @property
     def laptop_ip(self):

@@ -6,6 +6,8 @@ import contextlib
 import os
 import shlex
 import socket
+import subprocess
+import sys
 import time
 
 from ec2ddp.errors import NodeError
@@ -108,6 +110,19 @@ def _wake_guard() -> None:
 def last_power_off(caller: Caller) -> float | None:
     """When this host's previous boot ended. AWS does not record a power-off from within."""
     return read_cache(LAST_BOOT_END, float)
+
+
+def try_import(caller: Caller, library: str, module: str) -> None:
+    """Check that this host's Python can load a module from a library that the laptop has sent."""
+    program = f"import sys; sys.path.insert(0, sys.argv[1]); import {module}"
+    argv = [sys.executable, "-I", "-S", "-c", program, caller.path(library)]
+    done = subprocess.run(argv, capture_output=True, timeout=120)
+    if done.returncode:
+        error = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise NodeError(
+            f"its python3 ({sys.version.split()[0]}) cannot load {module}: {error}. "
+            "--store and --unattended need an image with Python 3.10 or later."
+        )
 
 
 def warm_up(caller: Caller) -> None:

@@ -60,13 +60,8 @@ def take_turn(caller: Caller, wait_s: float) -> bool:
     return path in _held
 
 
-def adopt_program(caller: Caller, program: list[str], trial: list[str]) -> None:
-    """From now on a supervisor is started so, if the trial shows that it can be."""
-    done = subprocess.run(trial, cwd=caller.root.path, capture_output=True, text=True, timeout=120)
-    if done.returncode:
-        raise NodeError(
-            f"it cannot run the supervisor, which needs Python 3.10: {done.stderr.strip()[-300:]}"
-        )
+def adopt_program(caller: Caller, program: list[str]) -> None:
+    """Set the command with which supervisors are started from now on."""
     write_json(QueuePaths(caller.root).program, program)
 
 

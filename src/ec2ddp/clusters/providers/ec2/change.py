@@ -36,6 +36,7 @@ from ec2ddp.node.machine.first_boot import last_power_off
 from ec2ddp.node.store.copier import copy_again
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.restoring import restore_new_nodes
+from ec2ddp.runs.storing import equip, store_at
 
 
 class Ec2Change:
@@ -81,6 +82,8 @@ class Ec2Change:
             logins.connect_hosts(
                 session, guests.listed(p.inventory.group(network.door_group_name(self._label)))
             )
+            if session.cluster.store:  # Now, while an image that cannot use it can still be undone.
+                equip(session, store_at(session), session.cluster.nodes, self._console)
             if self._record.unattended:
                 enlisting.equip_door(session, self._aws, str(self._key_pair_id), self._console)
             if p.inventory.alive:

@@ -18,18 +18,17 @@ from ec2ddp.node.files.listing import list_files
 from ec2ddp.node.supervisor import desk
 from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
+from ec2ddp.runs.libraries import files_at, install, library_files
 from ec2ddp.runs.spreading import ROOT
-from ec2ddp.runs.storing import BOTOCORE, install, packages
 
 # The supervisor's stand-in for the laptop's state folder.
 HOME = f"{ROOT.queue}/home"
-_LIBRARIES = (*BOTOCORE, "boto3", "s3transfer", "yaml", "ec2ddp")
+_LIBRARIES = ("boto3", "PyYAML")
 _NEEDED = re.compile(
     r"(?!botocore/data/(?!(s3|ec2/2016-11-15)/)[^/]+/|boto3/(data|examples)/|.*\.so$|ec2ddp/(infra|trainers)/).*"
 )
-_LOADER = (
-    "import os, sys; sys.path.insert(0, os.path.abspath(sys.argv[1])); import ec2ddp.clusters.unattended as u"
-)
+_MODULE = "ec2ddp.clusters.unattended"
+_LOADER = f"import os, sys; sys.path.insert(0, os.path.abspath(sys.argv[1])); import {_MODULE} as m"
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def tag_for_door(
 
 def equip_door(session: Session, aws: Aws, key_pair_id: str, console: Console) -> None:
     cluster, door = session.cluster, session.cluster.door
-    parts = list(packages(_LIBRARIES, _NEEDED))
+    parts = [*library_files(_LIBRARIES, _NEEDED), files_at(bundled.PACKAGE, _NEEDED)]
     infra = bundled.infra("boot.sh").parent
     sync = bundled.TRAINERS / "ec2ddp_sync"
     data, shipped = (infra, list_files(str(infra))), (sync, list_files(str(sync)))
@@ -77,7 +76,7 @@ def equip_door(session: Session, aws: Aws, key_pair_id: str, console: Console) -
     library = f"lib/supervisor-{version[:12]}"
     install(session, [door], f"{library}/ec2ddp/infra", lambda: [data], console)
     install(session, [door], f"{library}/ec2ddp/trainers/ec2ddp_sync", lambda: [shipped], console)
-    install(session, [door], library, lambda: parts, console)
+    install(session, [door], library, lambda: parts, console, _MODULE)
     endpoint = None if ".amazonaws.com" in (url := aws.ec2.meta.endpoint_url) else url
     public_key = keys.inner_public_key(cluster.name)
     place = (cluster.name, str(cluster.owner), aws.region, key_pair_id, _arn(aws, door.id))
@@ -87,7 +86,4 @@ def equip_door(session: Session, aws: Aws, key_pair_id: str, console: Console) -
     )
     for path in (keys.inner_key(cluster.name), keys.known_hosts(cluster.name)):
         disk.write(f"{HOME}/clusters/{cluster.name}/{path.name}", path.read_text())
-    python = ["python3", "-I", "-S", "-c"]
-    session.call(
-        door, desk.adopt_program, [*python, f"{_LOADER}; u.main()", library], [*python, _LOADER, library]
-    )
+    session.call(door, desk.adopt_program, ["python3", "-I", "-S", "-c", f"{_LOADER}; m.main()", library])

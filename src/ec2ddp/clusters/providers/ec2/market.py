@@ -141,6 +141,12 @@ class Market:
         kind, family = self._types.result()[name], presets.node_image(name)
         if not self._needs_image:
             return Option(self._record(kind, None, subnets, size), kind, None, subnets)
+        if spec.store and family.has_old_python and not spec.ami:
+            raise SettingError(
+                "store",
+                f"the image for {name} has Python 3.8, which is too old to reach S3. "
+                "Drop --store, or choose another --preset, --instance-type or --ami.",
+            )
         image = (
             self._given_image.result()
             if self._given_image

@@ -4,8 +4,6 @@ The names in `__all__` are the stable API. They load on first use, so that the c
 """
 
 import importlib
-import sys
-import types
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,12 +27,12 @@ if TYPE_CHECKING:
     from ec2ddp.console import Console as Console
     from ec2ddp.errors import Ec2ddpError as Ec2ddpError, UsageError as UsageError
     from ec2ddp.model.cluster import Cluster as Cluster, Host as Host
-    from ec2ddp.runs import RunInfo as RunInfo
+    from ec2ddp.node.runs.info import RunInfo as RunInfo
     from ec2ddp.settings.cluster import ClusterSpec as ClusterSpec, Target as Target
     from ec2ddp.settings.job import Job as Job
     from ec2ddp.settings.resources import Resources as Resources
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _OFFERED = {
     "api.account": "init_account remove_account",
@@ -46,27 +44,17 @@ _OFFERED = {
     "console": "Console",
     "errors": "Ec2ddpError UsageError",
     "model.cluster": "Cluster Host",
-    "runs": "RunInfo",
+    "node.runs.info": "RunInfo",
     "settings.cluster": "ClusterSpec Target",
     "settings.job": "Job",
     "settings.resources": "Resources",
 }
-_RETURNED = {
-    "clusters.doctor": "Check Report",
-    "clusters.down": "Removal",
-    "clusters.estimates": "Estimate",
-    "model.cost": "Choice Line",
-    "model.guests": "Guest",
-    "model.prices": "Offer",
-    "node.output.stacks": "StackGroup",
-    "report.board": "Board",
-}
-_HOMES = {name: home for home, names in (_OFFERED | _RETURNED).items() for name in names.split()}
-__all__ = sorted(" ".join(_OFFERED.values()).split())
+_HOMES = {name: home for home, names in _OFFERED.items() for name in names.split()}
+
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    name = "RunInfo" if name in ("Status", "Submitted") else name
     if name not in _HOMES:
         raise AttributeError(f"module 'ec2ddp' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ec2ddp.{_HOMES[name]}"), name)
@@ -75,14 +63,3 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     """For a notebook's completion."""
     return [*__all__, "__version__"]
-
-
-# Programs written against the first release import those names from these modules.
-for _path in (
-    *("cluster", "cost", "doctor", "estimates", "job", "lifecycle", "listing", "spec"),
-    *("batch", "batch.resources", "batch.runs", "batch.submission"),
-):
-    _parent, _, _child = f"ec2ddp.{_path}".rpartition(".")
-    _module = sys.modules[f"ec2ddp.{_path}"] = types.ModuleType(f"ec2ddp.{_path}")
-    vars(_module).update(__file__=__file__, __getattr__=__getattr__)
-    setattr(sys.modules[_parent], _child, _module)

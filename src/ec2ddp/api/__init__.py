@@ -1,3 +1,1 @@
 """What the commands and Python programs share. docs/python-api.md says which of it is stable."""
-
-from ec2ddp import __getattr__ as __getattr__

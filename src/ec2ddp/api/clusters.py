@@ -30,7 +30,6 @@ from ec2ddp.runs import fetching, origins, starting
 from ec2ddp.runs.head_start import HeadStart
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import check_for_cluster, check_runnable, files_of, secret_values
-from ec2ddp.runs.variants import variants
 from ec2ddp.runs.watch import Snapshot as Snapshot, snapshots as snapshots
 from ec2ddp.settings.cluster import DEFAULT_TARGET, ClusterSpec, Target
 from ec2ddp.settings.job import Job
@@ -240,23 +239,8 @@ def choices(
 
 def plans(live: LiveCluster, job: Job, console: Console) -> list[tuple[dict[str, Any], str]]:
     """What each node would run, as a JSON document and as shell text."""
-    given, shown = {(variant.job.args, variant.job.command): variant.job for variant in variants(job)}, []
     planned = starting.dry_run(live.session, job, console)
-    ids = list(dict.fromkeys(plan.about.id for plan, _ in planned))
-    for plan, text in planned:
-        resolved = asdict(plan.job)
-        document = {
-            **asdict(plan),
-            **{key: resolved[key] for key in ("per_node", "restarts", "hang_timeout_s", "mirror_every_s")},
-            "format": PLAN.version,
-            "after": ids[: ids.index(plan.about.id)],
-            "job": {**asdict(given[plan.job.args, plan.job.command]), "launcher": job.launch_with},
-            "data": plan.job.downloads,
-            "checkpoint": plan.job.checkpoint_path,
-            "mirror_to": plan.store.host if plan.store and plan.store.host != plan.node else None,
-        }
-        shown.append((document, text))
-    return shown
+    return [({"format": PLAN.version, **asdict(plan)}, text) for plan, text in planned]
 
 
 def login_command(live: LiveCluster, host: str, ssh_options: list[str], command: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ec2ddp import bundled
@@ -243,11 +243,6 @@ class Job(Settings):
         return self.checkpoint or (self.trainer.checkpoint if self.trainer else None)
 
     @property
-    def resumed(self) -> "Job":
-        """The job as it starts where there is a checkpoint."""
-        return replace(self, args=(*self.args, *self.resume_args), resume_args=())
-
-    @property
     def local_data(self) -> dict[str, Path]:
         """The part of `data` that comes from this machine."""
         return {
@@ -271,12 +266,6 @@ class Job(Settings):
             return self.requirements
         usual = ("requirements.txt", "environment.yml", "environment.yaml")
         return next((name for name in usual if (self.folder / name).is_file()), None)
-
-    def processes_on(self, gpus: int) -> int:
-        """How many processes a node with this many GPUs runs."""
-        if self.launch_with == "single":
-            return 1
-        return self.nproc_per_node or gpus or (self.trainer.cpu_processes if self.trainer else 1)
 
     def lineage(self, params: Mapping[str, str]) -> str:
         """Equal for runs that continue each other's checkpoint."""

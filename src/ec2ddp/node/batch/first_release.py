@@ -1,4 +1,4 @@
-"""Run folders of format 1, whose batch scripts kept their state themselves. Such jobs may still be queued."""
+"""Run folders of format 1, whose batch scripts kept their state themselves."""
 
 from __future__ import annotations
 
@@ -36,13 +36,6 @@ def describe(folder: Folder, filed: RunInfo) -> RunInfo | None:
         return replace(run, state="interrupted" if ended[0] else "succeeded")
     cause = last_real_exception("".join(end_of(folder.log(rank)) for rank in range(run.nodes)))
     return replace(run, state="failed", reason=f"its exit status was {ended[0]}", tail=cause and cause[:500])
-
-
-def stop(folder: Folder) -> None:
-    """Its tasks watch this file, which is all that ends them within an allocation."""
-    if os.path.exists(failed := f"{folder.path}/failed"):
-        with open(failed, "a") as file:
-            print(TERMINATED, "stop", file=file)
 
 
 def list_outputs(caller: Caller, path: str) -> Listing:

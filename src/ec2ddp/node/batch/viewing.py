@@ -74,7 +74,6 @@ def stop(caller: Caller, paths: list[str], waits: bool) -> None:
     for folder in folders:
         open(folder.stopped, "w").close()
         discard(*_secrets(folder))
-        first_release.stop(folder)
         if locks.is_held(folder.node(0).lock):
             records.ask_to_stop(folder.node(0), "user")
     give_up_at = time.monotonic() + STOP_WAIT_S * waits

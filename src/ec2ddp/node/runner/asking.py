@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import List
 
 from ec2ddp.errors import NodeError
@@ -37,8 +36,6 @@ def give_up_on(caller: Caller, run: str, node: str) -> None:
 def dial_runner(paths: RunPaths, purpose: Purpose, node: str = "") -> Wire:
     if not (locks.is_held(paths.lock) and (plan := PLAN.read(paths.plan))):
         raise NodeError(f"run {paths.id} is not going here.")
-    if not os.path.exists(paths.stacks):
-        raise NodeError(f"run {paths.id} was started by an older ec2ddp. Stop it and resume it first.")
     own = plan.peers[plan.node_rank]
     try:
         return dial(own.address, own.port, Hello(plan.token, purpose, node), CONNECT_WAIT_S)

@@ -79,9 +79,8 @@ def log_checksum(caller: Caller, run: str, size: int) -> str | None:
 
 
 def stop_runs(caller: Caller, ids: list[str]) -> None:
-    # All are told first. Those of a sweep that the first release started wait for each other.
     active = [paths for paths in map(caller.root.run, ids) if locks.is_held(paths.lock)]
-    for paths in reversed(active):
+    for paths in active:
         records.ask_to_stop(paths, "user")
     deadline = time.monotonic() + STOP_WAIT_S
     while any(locks.is_held(paths.lock) for paths in active) and time.monotonic() < deadline:

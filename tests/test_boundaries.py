@@ -1,6 +1,7 @@
 """Code must get by with what is installed where it runs. pyproject.toml holds the other import rules."""
 
 import ast
+import collections
 import graphlib
 import importlib.metadata
 import re
@@ -11,6 +12,7 @@ import grimp
 import pytest
 
 REPOSITORY = Path(__file__).parents[1]
+SOURCES = sorted(REPOSITORY.glob("src/**/*.py"))
 
 
 def imported(folder, version=(3, 8)):
@@ -24,9 +26,10 @@ def imported(folder, version=(3, 8)):
     return names
 
 
-def test_the_node_package_needs_the_standard_library_alone():
+def test_the_hosts_code_needs_the_standard_library_alone():
     """But for botocore, which the laptop brings along where the store is a bucket."""
-    assert imported("src/ec2ddp/node") - sys.stdlib_module_names == {"ec2ddp", "botocore"}
+    assert imported("src/ec2ddp/core") - sys.stdlib_module_names == {"ec2ddp", "botocore"}
+    assert imported("src/ec2ddp/node") - sys.stdlib_module_names == {"ec2ddp"}
 
 
 @pytest.mark.parametrize("folder", ["trainers", "infra"])
@@ -52,13 +55,26 @@ def test_the_architecture_page_has_the_layers_of_the_import_rules():
     assert rows == [re.findall(r"\w+", layer) for layer in rules.strip().splitlines()]
 
 
-def test_no_modules_import_each_other_in_a_circle():
+def test_no_modules_and_no_folders_import_each_other_in_a_circle():
     graph = grimp.build_graph("ec2ddp", exclude_type_checking_imports=True, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+    graphlib.TopologicalSorter(imports).prepare()
+
+    def folder(module):
+        return module if graph.find_children(module) else module.rpartition(".")[0]
+
+    folders = collections.defaultdict(set)
+    for module, others in imports.items():
+        folders[folder(module)] |= set(map(folder, others)) - {folder(module)}
+    graphlib.TopologicalSorter(folders).prepare()
+
+
+def test_a_class_name_means_one_thing():
+    names = [n for path in SOURCES for n in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.M)]
+    assert [name for name, number in collections.Counter(names).items() if number > 1] == []
 
 
 def test_only_the_two_choosers_ask_for_a_cluster_s_kind():
     asking = re.compile(r"\.provider\b *(==|!=|in |if )|isinstance\([^)]*(Provider|Transport)")
-    found = {path.parent.name for path in REPOSITORY.glob("src/**/*.py") if asking.search(path.read_text())}
-    assert found == {"providers", "transports"}
+    found = {path.name for path in SOURCES if asking.search(path.read_text())}
+    assert found == {"lookup.py", "transports.py"}

@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
+from ec2ddp.core.rpc import openssh
 from ec2ddp.errors import SettingError
 from ec2ddp.node.planning import launch, shell
 from ec2ddp.node.planning.launch import Site
 from ec2ddp.node.planning.shell import Expr
-from ec2ddp.node.rpc import openssh
 from ec2ddp.runs.resolving import resolve
-from ec2ddp.runs.variants import variants
+from ec2ddp.runs.sweep import variants
 from ec2ddp.settings.job import Job
 from tests.reading import AWKWARD, random_words
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.server import Caller
 from ec2ddp.errors import NodeError
-from ec2ddp.node.machine.first_boot import try_import
-from ec2ddp.node.paths import Root
-from ec2ddp.node.rpc.server import Caller
+from ec2ddp.node.agent.imports import try_import
 from ec2ddp.runs.libraries import library_files
 
 

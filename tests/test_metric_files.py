@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 import ec2ddp
-from ec2ddp.node.machine import metric_files
-from ec2ddp.node.paths import Root
+from ec2ddp.core.paths import Root
+from ec2ddp.node.agent import metric_files
 from ec2ddp.report import sources
 from ec2ddp.runs.metrics import tags, tailing
 from ec2ddp.runs.metrics.events import EventReader

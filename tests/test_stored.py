@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import origin
 from ec2ddp.clusters.providers.ec2.record import as_tags, read_record
-from ec2ddp.node.paths import Root
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.runs import records
-from ec2ddp.node.store import copies
-from ec2ddp.node.store.folder import Folder
+from ec2ddp.core.paths import Root
+from ec2ddp.core.run.plan import PLAN
+from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.node.runs import records, stored_copy
 from ec2ddp.settings import config
 from ec2ddp.settings.cluster import ClusterSpec
 from ec2ddp.settings.job import Job
@@ -38,7 +37,7 @@ def test_tags():
 def test_local_state(tmp_path, monkeypatch):
     monkeypatch.setenv("EC2DDP_HOME", str(tmp_path))
     shutil.copytree(FIRST, tmp_path / "clusters/default")
-    assert stored.load("default").nodes[0].id == "ana@gpu-a:2222"
+    assert cluster_file.load("default").nodes[0].id == "ana@gpu-a:2222"
     assert origin.recall("default")[0].region == "us-west-2"
 
 
@@ -52,10 +51,10 @@ def test_a_run_on_a_node(tmp_path):
 
 
 def test_a_copy_in_the_store():
-    store = Folder(str(FIRST.parent / "2/store"))
-    [run] = copies.stored_runs(store)
+    store = LocalFolder(str(FIRST.parent / "2/store"))
+    [run] = stored_copy.stored_runs(store)
     assert (run.state, run.saves, run.store_problem) == ("failed", 1, None)
-    assert copies.stored_files(store, "node0", run.id).keys() == {"log", "work/metrics.jsonl"}
+    assert stored_copy.stored_files(store, "node0", run.id).keys() == {"log", "work/metrics.jsonl"}
 
 
 def test_a_fetched_run(tmp_path):

@@ -2,11 +2,11 @@ import time
 
 import pytest
 
+from ec2ddp import RunInfo
 from ec2ddp.cli import watch
 from ec2ddp.model.cluster import Cluster, Host
+from ec2ddp.node.agent.samples import Sample
 from ec2ddp.node.machine.facts import Gpu
-from ec2ddp.node.machine.samples import Sample
-from ec2ddp.runs import RunInfo
 from ec2ddp.runs.watch import Snapshot
 
 

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from ec2ddp.api.reports import compare as compare, fetch_metrics as fetch_metrics
     from ec2ddp.api.schedulers import Submission as Submission, submit as submit, submitted as submitted
     from ec2ddp.console import Console as Console
+    from ec2ddp.core.run.info import RunInfo as RunInfo
     from ec2ddp.errors import Ec2ddpError as Ec2ddpError, UsageError as UsageError
     from ec2ddp.model.cluster import Cluster as Cluster, Host as Host
-    from ec2ddp.node.runs.info import RunInfo as RunInfo
     from ec2ddp.settings.cluster import ClusterSpec as ClusterSpec, Target as Target
     from ec2ddp.settings.job import Job as Job
     from ec2ddp.settings.resources import Resources as Resources
@@ -44,7 +44,7 @@ _OFFERED = {
     "console": "Console",
     "errors": "Ec2ddpError UsageError",
     "model.cluster": "Cluster Host",
-    "node.runs.info": "RunInfo",
+    "core.run.info": "RunInfo",
     "settings.cluster": "ClusterSpec Target",
     "settings.job": "Job",
     "settings.resources": "Resources",

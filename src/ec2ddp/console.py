@@ -9,9 +9,9 @@ import time
 from dataclasses import dataclass
 from typing import TextIO
 
+from ec2ddp.core import interrupts
 from ec2ddp.errors import DeclinedError, UsageError
 from ec2ddp.model.units import format_size
-from ec2ddp.node import interrupts
 
 _printing = threading.Lock()
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ec2ddp.errors import Ec2ddpError
-from ec2ddp.schedulers import pbs, queue, slurm
+from ec2ddp.schedulers import batch_queue, pbs, slurm
 from ec2ddp.schedulers.scheduler import Node, QueuedJob
 
 QSTAT = """\
@@ -143,4 +143,4 @@ def test_a_word_matches_whole_ids_and_sweeps_alone(wanted, ids):
     names = {"4.s": "t-0101-120000-00ab-1", "41[].s": "t-0101-120000-00ab-2", "6.s": "5", "7.s": "t-1"}
     jobs = [QueuedJob(id, name, "ada", "queued", "q", 1, (), None, None, None) for id, name in names.items()]
 
-    assert [job.id for job in queue.jobs_named(jobs, wanted)] == ids
+    assert [job.id for job in batch_queue.jobs_named(jobs, wanted)] == ids

@@ -30,7 +30,7 @@ from tests.reading import copy_jobs
 
 # Run on the laptop: the deploy that `train` makes, with its logins and without them.
 DEPLOY = """
-import sys, time, ec2ddp, ec2ddp.remote.transports.over_fabric
+import sys, time, ec2ddp, ec2ddp.remote.over_fabric
 from pathlib import Path
 from ec2ddp.node import parallel
 from ec2ddp.runs import deploying, project

@@ -2,12 +2,12 @@ import socket
 
 import pytest
 
-from ec2ddp.node.paths import Root
-from ec2ddp.node.planning.job import ResolvedJob
-from ec2ddp.node.planning.plan import Attempt, Peer
+from ec2ddp import RunInfo
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.plan import Attempt, Peer
 from ec2ddp.node.planning.planner import NodeFacts, build_plan
-from ec2ddp.node.rpc.wire import Wire
-from ec2ddp.runs import RunInfo
 
 
 @pytest.fixture

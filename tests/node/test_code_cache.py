@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ec2ddp.node.files.listing import list_files
-from ec2ddp.node.paths import Root
+from ec2ddp.core.files.listing import list_files
+from ec2ddp.core.paths import Root
 from ec2ddp.node.runs import code_cache, workspace
 
 
@@ -45,7 +45,7 @@ def test_a_run_from_a_spare_equals_the_project_whatever_has_changed_since(tmp_pa
         change_at_random(code, rng)
         paths = root.run(str(number))
         workspace.create(paths, "p")
-        assert not os.path.exists(root.spare("p"))
+        assert not os.path.exists(root.next_copy("p"))
         assert contents(paths.work) == contents(code)
         assert workspace.written(paths) == {}
 
@@ -56,4 +56,4 @@ def test_no_spare_is_made_where_room_is_short(tmp_path):
     with open(f"{root.code('p')}/large", "wb") as file:
         file.truncate(shutil.disk_usage(tmp_path).free // 10)
     code_cache.make(root, "p")
-    assert not os.path.exists(root.spare("p"))
+    assert not os.path.exists(root.next_copy("p"))

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
+from ec2ddp.core.run.outcomes import Exit
 from ec2ddp.node.runner import coordinator
-from ec2ddp.node.runner.follower import Order, Report
-from ec2ddp.node.runs.outcomes import Exit
+from ec2ddp.node.runner.messages import StepOrder, StepReport
 
 
 class Nodes:
@@ -21,14 +21,14 @@ class Nodes:
 
     def expect(self, step):
         """Every node gets the same order next. Returns it."""
-        [order, *others] = [wire.receive(Order) for wire in self.wires]
+        [order, *others] = [wire.receive(StepOrder) for wire in self.wires]
         assert (order.step and order.step.function) == step and all(other == order for other in others)
         return order
 
     def do(self, step, *results):
         order = self.expect(step)
         for wire, result in zip(self.wires, results or [None] * len(self.wires), strict=True):
-            wire.send(Report("done", order.number, result))
+            wire.send(StepReport("done", order.number, result))
         return order
 
     def launch(self, first=True):
@@ -54,8 +54,8 @@ def start(paths, plan_of, wires):
 def test_a_run_succeeds_only_once_every_node_has(start):
     nodes = start()
     launch = nodes.launch()
-    nodes.wires[0].send(Report("done", launch.number))
-    nodes.wires[1].send(Report("ranks_failed", launch.number))
+    nodes.wires[0].send(StepReport("done", launch.number))
+    nodes.wires[1].send(StepReport("ranks_failed", launch.number))
     nodes.halt(Exit("node0", 0, 0, True, ""), Exit("node1", 1, 7, True, "boom"))
     assert nodes.outcome[:6] == ("failed", 7, "rank 1 on node1 exited with status 7", "node1", 1, "boom")
 
@@ -63,12 +63,12 @@ def test_a_run_succeeds_only_once_every_node_has(start):
 def test_a_restart_takes_no_late_answer_for_a_new_one(start):
     nodes = start(restarts=1)
     first = nodes.launch()
-    nodes.wires[0].send(Report("ranks_failed", first.number))
+    nodes.wires[0].send(StepReport("ranks_failed", first.number))
     nodes.halt(Exit("node0", 0, 1, True, ""))
-    nodes.wires[1].send(Report("ranks_failed", first.number))
+    nodes.wires[1].send(StepReport("ranks_failed", first.number))
     second = nodes.launch(first=False)
     for wire in nodes.wires:
-        wire.send(Report("done", second.number))
+        wire.send(StepReport("done", second.number))
     nodes.halt()
     assert nodes.outcome.state == "succeeded"
     assert nodes.notes == ["rank 0 on node0 exited with status 1; restart 1 of 1"]
@@ -76,10 +76,10 @@ def test_a_restart_takes_no_late_answer_for_a_new_one(start):
 
 def test_a_lost_node_is_the_cause_even_if_a_rank_noticed_first(start):
     nodes = start(restarts=3)
-    nodes.wires[0].send(Report("ranks_failed", nodes.launch().number))
+    nodes.wires[0].send(StepReport("ranks_failed", nodes.launch().number))
     halt = nodes.expect("halt")
     nodes.wires.pop().close()
-    nodes.wires[0].send(Report("done", halt.number, [Exit("node0", 0, 1, True, "")]))
+    nodes.wires[0].send(StepReport("done", halt.number, [Exit("node0", 0, 1, True, "")]))
     outcome = nodes.outcome
     assert (outcome.state, outcome.lost, outcome.vanished) == ("interrupted", "node1", True)
 
@@ -88,7 +88,7 @@ def test_a_lost_node_is_the_cause_even_if_a_rank_noticed_first(start):
 def test_a_stop_gives_every_node_its_time_and_is_not_restarted(start, why, state, grace_s):
     nodes = start(restarts=3)
     nodes.launch()
-    nodes.wires[1].send(Report("stop", text=why))
+    nodes.wires[1].send(StepReport("stop", text=why))
     assert nodes.halt().step.args == [grace_s]
     outcome = nodes.outcome
     assert (outcome.state, outcome.vanished) == (state, False)
@@ -98,7 +98,7 @@ def test_a_hang_is_when_every_node_is_silent(start):
     nodes = start(hang_timeout_s=5)
     nodes.launch()
     for wire in nodes.wires:
-        wire.send(Report("beat", quiet_s=6))
+        wire.send(StepReport("beat", quiet_s=6))
     waiting = ["/env/torch/distributed/c10d.py:9 in all_reduce", "t.py:5 in <module>"]
     nodes.do("stacks", [["node0", 0, waiting]], [["node1", 1, ["t.py:3 in <module>"]]])
     nodes.halt()
@@ -118,7 +118,7 @@ def test_a_fault_of_the_hardware_is_told_from_the_script_s_and_not_restarted(sta
     nodes = start(restarts=3)
     nodes.do("check", [], [])
     nodes.do("prepare")
-    nodes.wires[0].send(Report("ranks_failed", nodes.launch(first=False).number))
+    nodes.wires[0].send(StepReport("ranks_failed", nodes.launch(first=False).number))
     nodes.halt(Exit("node0", 0, 1, True, "CUDA error"))
     nodes.do("diagnose", [], ["Xid 79 on PCI:0000:00:1e"])
     outcome = nodes.outcome

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import ec2ddp
+from ec2ddp.core.files.documents import Format
 from ec2ddp.errors import DamagedError, NewerFormatError
 from ec2ddp.model.prices import Price
-from ec2ddp.node.files.documents import Format
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ def test_damage_is_not_absence(tmp_path, text):
 
 
 EVERY_DECLARATION = """
-import importlib, inspect, pkgutil, sys, ec2ddp.node
-from ec2ddp.node import codec
-for found in pkgutil.walk_packages(ec2ddp.node.__path__, "ec2ddp.node."):
+import importlib, inspect, pkgutil, sys, ec2ddp
+from ec2ddp.core import codec
+for found in pkgutil.walk_packages(ec2ddp.__path__, "ec2ddp."):
     for thing in vars(importlib.import_module(found.name)).values():
         is_operation = inspect.isfunction(thing) and "caller" in thing.__annotations__
         if is_operation or (hasattr(thing, "_fields") and thing.__module__ == found.name):
@@ -71,7 +71,8 @@ for found in pkgutil.walk_packages(ec2ddp.node.__path__, "ec2ddp.node."):
 def test_every_operation_and_message_decodes_under_the_oldest_python_here(tmp_path):
     oldest = [*sorted(Path.home().glob(".pyenv/versions/3.[89].*/bin/python")), shutil.which("python3")][0]
     package = Path(ec2ddp.__file__).parent
-    shutil.copytree(package / "node", tmp_path / "ec2ddp/node")
+    for name in ("core", "node"):
+        shutil.copytree(package / name, tmp_path / "ec2ddp" / name)
     shutil.copy(package / "errors.py", tmp_path / "ec2ddp")
     (tmp_path / "ec2ddp/__init__.py").touch()
     seen = subprocess.check_output([oldest, "-S", "-c", EVERY_DECLARATION], cwd=tmp_path, text=True)

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from ec2ddp.core.run.outcomes import Exit
 from ec2ddp.node.output.first_error import TAIL_LINES, first_real_error, last_real_exception
 from ec2ddp.node.output.logbook import TAIL_BYTES
-from ec2ddp.node.runs.outcomes import Exit
 
 
 def traceback(error, depth=1):

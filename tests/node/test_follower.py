@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from ec2ddp.core import parallel
+from ec2ddp.core.files.documents import write_json
+from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.run.outcomes import Outcome
 from ec2ddp.errors import NodeError
-from ec2ddp.node import parallel
-from ec2ddp.node.files.documents import write_json
 from ec2ddp.node.machine import guard
-from ec2ddp.node.rpc.server import Request
-from ec2ddp.node.runner.follower import Follower, Order, Report
+from ec2ddp.node.runner.follower import Follower
+from ec2ddp.node.runner.messages import StepOrder, StepReport
 from ec2ddp.node.runner.steps import Steps
-from ec2ddp.node.runs.outcomes import Outcome
 
 
 class Workload:
@@ -41,31 +42,31 @@ def following(paths, plan_of, facts, wires):
 
 
 def answer(head):
-    while (report := head.receive(Report)).event == "beat":
+    while (report := head.receive(StepReport)).event == "beat":
         pass
     return report
 
 
 def test_a_halt_cuts_a_step_short_and_each_answer_bears_its_order_s_number(following):
     head, outcome = following
-    head.send(Order(4, Request("launch", [None], {})))
-    head.send(Order(5, Request("halt", [0], {})))
+    head.send(StepOrder(4, Request("launch", [None], {})))
+    head.send(StepOrder(5, Request("halt", [0], {})))
     assert {answer(head)[:2], answer(head)[:2]} == {("ranks_failed", 4), ("done", 5)}
-    head.send(Order(6, None, Outcome("stopped")))
+    head.send(StepOrder(6, None, Outcome("stopped")))
     assert outcome.result(20) == Outcome("stopped")
 
 
 def test_an_error_is_reported_without_secrets(following):
     head, _ = following
-    head.send(Order(1, Request("restore", [None], {})))
-    assert answer(head) == Report("error", 1, text="the token *** was refused")
+    head.send(StepOrder(1, Request("restore", [None], {})))
+    assert answer(head) == StepReport("error", 1, text="the token *** was refused")
 
 
 def test_a_request_to_stop_is_passed_on_once(following, paths):
     head, _ = following
     write_json(paths.stop, "deadline")
-    assert answer(head) == Report("stop", text="deadline")
-    assert [head.receive(Report).event for _ in range(2)] == ["beat", "beat"]
+    assert answer(head) == StepReport("stop", text="deadline")
+    assert [head.receive(StepReport).event for _ in range(2)] == ["beat", "beat"]
 
 
 def test_without_its_coordinator_it_ends_the_run(following):
@@ -81,5 +82,5 @@ def test_a_run_whose_copies_are_slow_stops_early_enough_to_make_the_last(
     monkeypatch.setattr(guard, "STATUS_FILE", f"{paths.folder}/guard.json")
     write_json(guard.STATUS_FILE, {"deadline": time.time() + 120})
     steps = Steps(paths, replace(plan_of(), ephemeral=True), facts, {}, {})
-    steps.copier = types.SimpleNamespace(took_s=took_s)
+    steps.mirror = types.SimpleNamespace(took_s=took_s)
     assert steps.why_to_stop() == why

@@ -2,19 +2,20 @@
 
 import pytest
 
+from ec2ddp.core.files.documents import write_json
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.server import Caller
 from ec2ddp.errors import NodeError
-from ec2ddp.node.files.documents import write_json
-from ec2ddp.node.machine import first_boot, guard
-from ec2ddp.node.paths import Root
-from ec2ddp.node.rpc.server import Caller
+from ec2ddp.node.agent import limits
+from ec2ddp.node.machine import guard
 
 
 def test_the_status_file_of_a_dead_guard_proves_nothing(tmp_path, monkeypatch):
     write_json(tmp_path / "guard.json", {"format": 1, "deadline": 1, "idle_s": None, "peers": []})
-    monkeypatch.setattr(first_boot, "STATUS_FILE", tmp_path / "guard.json")
-    monkeypatch.setattr(first_boot, "GUARD_WAIT_S", 0)
+    monkeypatch.setattr(limits, "STATUS_FILE", tmp_path / "guard.json")
+    monkeypatch.setattr(limits, "GUARD_WAIT_S", 0)
     with pytest.raises(NodeError, match="not running"):
-        first_boot.set_limits(Caller(None, Root(str(tmp_path))), 1, None, [])
+        limits.set_limits(Caller(None, Root(str(tmp_path))), 1, None, [])
 
 
 @pytest.mark.parametrize(

@@ -9,22 +9,22 @@ from unittest.mock import Mock
 
 import pytest
 
+from ec2ddp import RunInfo
+from ec2ddp.core import entry
+from ec2ddp.core.files.listing import Entry, list_files
+from ec2ddp.core.rpc import transfer
+from ec2ddp.core.rpc.client import call
+from ec2ddp.core.rpc.wire import GREETING, Wire
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.queue import Ticket
+from ec2ddp.core.store.folder import RemoteFolder
 from ec2ddp.errors import NodeError
-from ec2ddp.node import entry
-from ec2ddp.node.files import remote
-from ec2ddp.node.files.listing import Entry, list_files
-from ec2ddp.node.machine import commands
-from ec2ddp.node.rpc.client import call
-from ec2ddp.node.rpc.wire import GREETING, Wire
-from ec2ddp.node.runs import goodput
-from ec2ddp.node.store.folder import RemoteFolder
-from ec2ddp.node.supervisor.dispatching import Dispatcher
+from ec2ddp.node.agent import commands
+from ec2ddp.node.supervisor.dispatch import Dispatcher
 from ec2ddp.node.supervisor.judging import verdict
-from ec2ddp.node.supervisor.lookout import Pulse
-from ec2ddp.node.supervisor.mending import Mending
-from ec2ddp.node.supervisor.placing import place
-from ec2ddp.node.supervisor.tickets import Ticket
-from ec2ddp.runs import RunInfo
+from ec2ddp.node.supervisor.node_poll import NodeStatus
+from ec2ddp.node.supervisor.placement import place
+from ec2ddp.node.supervisor.replacement import Replacement
 
 RUN = RunInfo("r", "r", "c", "queued", 2, 1, 0)
 
@@ -76,18 +76,18 @@ def test_a_node_counts_as_lost_even_if_its_replacement_answers_before_the_run_ha
     members = {
         name: SimpleNamespace(name=name, id=one) for name, one in (("node0", head_now), ("node1", "i-1"))
     }
-    lookout, herald = Mock(pulses=dict.fromkeys(members, Pulse([], False, False))), Mock()
-    lookout.roster = SimpleNamespace(nodes=members.values(), member=members.get)
-    lookout.crew.each.return_value = {
+    poll, notifier = Mock(answers=dict.fromkeys(members, NodeStatus([], False, False))), Mock()
+    poll.roster = SimpleNamespace(nodes=members.values(), member=members.get)
+    poll.client.each.return_value = {
         "node0": None,
         "node1": replace(RUN, state="failed", reason="no connection"),
     }
-    lookout.heard = dict.fromkeys(members, 0)
-    mending = Mending(None, lookout, print)
+    poll.heard = dict.fromkeys(members, 0)
+    replacement = Replacement(None, poll, print)
     ticket = Ticket(RUN, is_begun=True, instances={"node0": "i-0", "node1": "i-1"})
-    Dispatcher(Mock(), lookout, mending, herald, {}).tend(ticket)
-    herald.announce.assert_called_once_with(f"Run r {told}", ticket)
-    assert not mending.unfit()
+    Dispatcher(Mock(), poll, replacement, notifier, {}).tend(ticket)
+    notifier.announce.assert_called_once_with(f"Run r {told}", ticket)
+    assert not replacement.unfit()
 
 
 def test_every_second_of_a_recovery_is_counted_once():
@@ -102,7 +102,7 @@ def test_every_second_of_a_recovery_is_counted_once():
 @pytest.fixture
 def gate(tmp_path):
     (tmp_path / "root").mkdir()
-    process, stream = entry.spawn(entry.command("store.gate", str(tmp_path / "root")))
+    process, stream = entry.spawn(entry.command("agent.store_gate", str(tmp_path / "root")))
     wire = Wire(stream)
     while wire.read_line() != GREETING:
         pass
@@ -133,7 +133,7 @@ def test_the_gate_opens_the_store_and_nothing_else(gate, tmp_path):
         with pytest.raises(NodeError):
             store.read(key)
     with pytest.raises(NodeError, match="would lie outside"):
-        call(gate, remote.list_folder, "mirror", "../..")
+        call(gate, transfer.list_folder, "mirror", "../..")
     with pytest.raises(NodeError, match="not offered"):
         call(gate, commands.execute, ["true"], "", None)
     assert (tmp_path / "key").read_text() == "private"

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from ec2ddp.node.files.listing import Entry
+from ec2ddp.core.files.listing import Entry
 from ec2ddp.node.saves.checkpoint_formats import is_named_as_rider
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.merging import merge

@@ -6,13 +6,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from ec2ddp.clusters.all_reduce import Measured, judge_efa
+from ec2ddp.clusters.all_reduce import AllReduceResult, judge_efa
 from ec2ddp.clusters.providers.ec2 import logins
 from ec2ddp.console import Console
+from ec2ddp.core.paths import Root
 from ec2ddp.errors import HostError, SilentError
 from ec2ddp.model.cluster import Cluster, Host
 from ec2ddp.node.machine import efa, scratch
-from ec2ddp.node.paths import Root
 
 CLUSTER = Cluster("c", "ec2", (Host("node0", "", ""), Host("node1", "", "")), efas=2, gbit_per_s=400)
 
@@ -28,7 +28,7 @@ CLUSTER = Cluster("c", "ec2", (Host("node0", "", ""), Host("node1", "", "")), ef
 )
 def test_doctor_judges_efa_by_nccl_s_choice_the_counters_and_the_line_rate(network, gbit, second, expected):
     before, after = ({"node0": {"a": one, "b": two}} for one, two in [(0, 0), (9, second)])
-    checks = judge_efa(CLUSTER, Measured("nccl", 16, gbit, network), before, after)
+    checks = judge_efa(CLUSTER, AllReduceResult("nccl", 16, gbit, network), before, after)
     assert {check.name: check.status for check in checks} == {"efa devices": "ok", **expected}
 
 

@@ -14,7 +14,7 @@ from ec2ddp_sync.compression import BLOCK, decode, encode
 from ec2ddp_sync.pacing import Sample, period_for
 from trainkit.world import everyones, free_port
 
-from ec2ddp.model.link_advice import advise
+from ec2ddp.model.checks import advise
 from tests.trainers import ranks
 
 

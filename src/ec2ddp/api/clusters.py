@@ -9,25 +9,24 @@ from typing import Any
 
 from ec2ddp import state
 from ec2ddp.api.live import LiveCluster
-from ec2ddp.clusters import up as making
+from ec2ddp.clusters import lookup, up as making
 from ec2ddp.clusters.down import Removal, down as down
 from ec2ddp.clusters.listing import ls as ls
-from ec2ddp.clusters.providers import choosing
 from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
+from ec2ddp.core.rpc import openssh
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import PLAN
+from ec2ddp.core.store.protocol import copy_key, read_document
 from ec2ddp.errors import Ec2ddpError, NoClusterError, OutOfReachError, UsageError
 from ec2ddp.model import presets
 from ec2ddp.model.cluster import Cluster, node_name, require_running
 from ec2ddp.model.cost import Choice
 from ec2ddp.model.runs import unfinished_runs
-from ec2ddp.node.machine.samples import Sample as Sample
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.rpc import openssh
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.store.protocol import copy_key, read_document
+from ec2ddp.node.agent.samples import Sample as Sample
 from ec2ddp.remote import keys
 from ec2ddp.runs import fetching, origins, starting
-from ec2ddp.runs.head_start import HeadStart
+from ec2ddp.runs.deploying import HeadStart
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import check_for_cluster, check_runnable, files_of, secret_values
 from ec2ddp.runs.watch import Snapshot as Snapshot, snapshots as snapshots
@@ -43,9 +42,9 @@ def up(spec: ClusterSpec, target: Target = DEFAULT_TARGET, console: Console = UN
 
 def connect(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED) -> LiveCluster:
     """An existing cluster. In a `with`, only the connection is closed at the end."""
-    if not (cached := choosing.remembered(target)):
+    if not (cached := lookup.remembered(target)):
         try:
-            provider = choosing.for_existing(target, console)
+            provider = lookup.for_existing(target, console)
             cached = provider.find()
         except Ec2ddpError as error:
             if state.cluster_folder(target.name).exists() or has_aws_credentials(target.profile):
@@ -61,7 +60,7 @@ def connect(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED) -> L
 
 def open_runs(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED) -> LiveCluster:
     """For `runs`, `logs` and `fetch`: the cluster, or where there is none, just its store in S3."""
-    store, cached = choosing.only_the_store(target), choosing.remembered(target)
+    store, cached = lookup.only_the_store(target), lookup.remembered(target)
     # A store that is named needs no cluster, and not even the right to ask about one.
     if store and target.store and not (cached and cached.store == target.store):
         return LiveCluster(store, target, console)
@@ -85,7 +84,7 @@ def cluster_for(
         live.refresh()
         return live
     except NoClusterError:
-        if not (store := choosing.only_the_store(target)):
+        if not (store := lookup.only_the_store(target)):
             raise
     archive = LiveCluster(store, target, console)
     run = unfinished_runs(archive.runs(), run_id, False)[0]
@@ -119,7 +118,7 @@ def run(
         cluster = LiveCluster(made, target, console)
         is_out_of_reach = False
         try:
-            ids = starting.start(cluster.session, job, console, head_start, choosing.store_session(target))
+            ids = starting.start(cluster.session, job, console, head_start, lookup.store_session(target))
             results = [cluster.wait(run_id) for run_id in ids]
         except KeyboardInterrupt:
             for_clean_up(console).say(
@@ -146,8 +145,8 @@ def run_detached(
     """Make an unattended cluster and queue the job. It removes itself afterwards, or with no store stops."""
     _checked(spec, job, target, console)
     spec = for_detached(spec, target)
-    known = choosing.remembered(target)
-    left = choosing.for_existing(target, console).find() if known and known.when_done == "down" else None
+    known = lookup.remembered(target)
+    left = lookup.for_existing(target, console).find() if known and known.when_done == "down" else None
     if left and left.state == "empty":  # Its record would carry the last night's spending over.
         down(target, for_clean_up(console))
     cluster = LiveCluster(making.up(target, spec, console, expect="new"), target, console)
@@ -173,7 +172,7 @@ def _checked(spec: ClusterSpec, job: Job, target: Target, console: Console) -> P
     _check_conda(spec, job, console)
     if job.from_run:
         origins.locate(
-            job.from_run, (), choosing.store_session(replace(target, store=target.store or spec.store))
+            job.from_run, (), lookup.store_session(replace(target, store=target.store or spec.store))
         )
     return project
 
@@ -213,7 +212,7 @@ def status(target: Target, console: Console) -> tuple[Cluster | None, list[RunIn
             raise
         elif not submitted:
             console.say(str(error))
-        if not cluster and (store := choosing.only_the_store(target)):
+        if not cluster and (store := lookup.only_the_store(target)):
             try:
                 own = LiveCluster(store, target, console).runs()
             except Ec2ddpError as refusal:
@@ -221,7 +220,7 @@ def status(target: Target, console: Console) -> tuple[Cluster | None, list[RunIn
     return cluster, [*own, *runs.statuses(submitted, console)]
 
 
-def rehearsal(spec: ClusterSpec, job: Job | None, target: Target, console: Console) -> dict[str, Any]:
+def planned_calls(spec: ClusterSpec, job: Job | None, target: Target, console: Console) -> dict[str, Any]:
     """The calls with which `up` or `run` would change something, and what it has chosen from."""
     if job:
         _check_conda(spec, job, console)

@@ -7,24 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ec2ddp.clusters import up as making
-from ec2ddp.clusters.attending import Attendant
+from ec2ddp.clusters import lookup, up as making
+from ec2ddp.clusters.attach import AttachedRun
 from ec2ddp.clusters.down import Removal, finish
-from ec2ddp.clusters.providers import choosing, stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import Console
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, UnreachableError, UsageError
 from ec2ddp.model.cluster import BASTION, Cluster, Host
 from ec2ddp.model.guests import Guest, choose_guest, read_guest
 from ec2ddp.model.runs import node_names, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
-from ec2ddp.node.machine import commands
+from ec2ddp.node.agent import commands
+from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.runs.attempts import Wishes
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, pushing, querying, queueing, resuming, starting
+from ec2ddp.runs import fetching, pushing, querying, queueing, starting
 from ec2ddp.runs.following import print_so_far, tail_offsets
 from ec2ddp.settings.cluster import ClusterSpec, Target
 from ec2ddp.settings.fields import between, words
@@ -41,7 +41,7 @@ class LiveCluster:
     def __init__(self, cluster: Cluster, target: Target, console: Console, temporary: bool = False) -> None:
         self._target, self._console, self._temporary = target, console, temporary
         self._session = Session(
-            cluster, (lambda: self._provider.admit()) if cluster.hosts else None, choosing.profile_of(target)
+            cluster, (lambda: self._provider.admit()) if cluster.hosts else None, lookup.profile_of(target)
         )
         self._log_offsets: dict[str, Mapping[str, int]] = {}
 
@@ -60,7 +60,7 @@ class LiveCluster:
 
     @functools.cached_property
     def _provider(self) -> Provider:
-        return choosing.for_existing(self._target, self._console)
+        return lookup.for_existing(self._target, self._console)
 
     @property
     def session(self) -> Session:
@@ -82,11 +82,11 @@ class LiveCluster:
 
     def start(self, job: Job) -> list[str]:
         """Deploy and start a job, and return its run's id, or the ids of a sweep's runs."""
-        return starting.start(self._session, job, self._console, other=choosing.store_session(self._target))
+        return starting.start(self._session, job, self._console, other=lookup.store_session(self._target))
 
     def enqueue(self, job: Job) -> list[str]:
         """Store a job and its code, to start when its turn comes and its GPUs are free."""
-        return starting.enqueue(self._session, job, self._console, choosing.store_session(self._target))
+        return starting.enqueue(self._session, job, self._console, lookup.store_session(self._target))
 
     def train(self, job: Job) -> list[RunInfo]:
         """`start`, then `wait` for each run."""
@@ -94,8 +94,8 @@ class LiveCluster:
 
     def wait(self, run_id: str) -> RunInfo:
         """Print a run's output until it ends. A lost spot node is replaced, and the run goes on."""
-        attendant = Attendant(self._session, run_id, self._console, self._log_offsets.pop(run_id, None))
-        return attendant.see_through(lambda: self._provider)
+        attached = AttachedRun(self._session, run_id, self._console, self._log_offsets.pop(run_id, None))
+        return attached.see_through(lambda: self._provider)
 
     def logs(
         self,
@@ -131,7 +131,7 @@ class LiveCluster:
         if follow and run.active and run.cluster == self.info.name and self.info.hosts:
             chosen = names if node or (rank is not None and run.attempts) else ()
             offsets = tail_offsets(self._session, run, tail, rank)
-            return Attendant(self._session, run.id, self._console, offsets, chosen, rank).follow()
+            return AttachedRun(self._session, run.id, self._console, offsets, chosen, rank).follow()
         print_so_far(self._session, run, names, rank, self._console, tail)
         return run
 
@@ -147,7 +147,7 @@ class LiveCluster:
                     door and door.name == BASTION and self.info.state == "stopped" and door.state != "missing"
                 ):
                     raise
-                stack.enter_context(stored.changing(self._target.name))
+                stack.enter_context(cluster_file.changing(self._target.name))
                 stack.enter_context(self._provider.woken(self._session))
             yield
 
@@ -181,8 +181,8 @@ class LiveCluster:
         except Ec2ddpError:
             queueing.wake(session)
             raise
-        wishes = Wishes(None if args is None else list(words("args", args, "shell")))
-        self._log_offsets |= resuming.resume(session, unfinished, wishes, self._console)
+        changes = AttemptChanges(None if args is None else list(words("args", args, "shell")))
+        self._log_offsets |= starting.resume(session, unfinished, changes, self._console)
         return [run.id for run in unfinished]
 
     def stacks(self, run_id: str | None = None) -> list[StackGroup]:

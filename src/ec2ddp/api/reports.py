@@ -25,7 +25,7 @@ def fetch_metrics(
     """
     target = Target(cluster or Target.name, store=store) if store else Target()
     if store or (not os.path.isdir(root) and state.last_store(target.name).exists()):
-        from ec2ddp.clusters.providers.choosing import store_session
+        from ec2ddp.clusters.lookup import store_session
         from ec2ddp.runs import fetching
 
         if session := store_session(target):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import UsageError
 from ec2ddp.model.runs import matching, select_runs, unfinished_runs
+from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
-from ec2ddp.node.runs.attempts import Wishes
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.runs import querying, watch
 from ec2ddp.runs.watch import Snapshot
 from ec2ddp.schedulers import runs
@@ -61,9 +61,9 @@ class Submission:
 
     def resume(self, args: str | Sequence[str] | None = None) -> "Submission":
         """Queue the unfinished runs again, to go on from their newest saves. `args` replace the script's."""
-        wishes = Wishes(None if args is None else list(words("args", args, "shell")))
+        changes = AttemptChanges(None if args is None else list(words("args", args, "shell")))
         unfinished = unfinished_runs(runs.statuses(self.runs), self.id, args is not None)
-        return Submission([runs.resume(run, wishes) for run in unfinished], self._console)
+        return Submission([runs.resume(run, changes) for run in unfinished], self._console)
 
     def wait(self) -> dict[str, RunInfo]:
         """Print the output until every run has ended."""

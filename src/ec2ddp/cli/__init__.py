@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ec2ddp import __version__
-from ec2ddp.cli import board, clusters, hosts, jobs, money, report, schedulers, sharing
+from ec2ddp.cli import clusters, hosts, jobs, money, report, schedulers, sharing
 from ec2ddp.cli.help import GroupedHelp
 from ec2ddp.cli.options import JobCommand, ResumeCommand, with_settings
 from ec2ddp.console import discard, end_as_on_ctrl_c
@@ -21,7 +21,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     for command in (
         *(clusters.up, clusters.down, clusters.status, clusters.ls, clusters.extend, clusters.init),
         *(jobs.train, jobs.run, jobs.resume, jobs.logs, jobs.stacks, jobs.stop, jobs.fetch, report.report),
-        board.tensorboard,
+        report.tensorboard,
         *(hosts.execute, hosts.ssh, hosts.push, hosts.doctor, money.cost, money.iam_policy),
         *(schedulers.submit, schedulers.prepare, sharing.share),
     )

@@ -19,7 +19,7 @@ def up(spec: ClusterSpec, target: Target, console: Console, dry_run: DryRun = Fa
     from ec2ddp.api import clusters as api
 
     if dry_run:
-        return print_json(api.rehearsal(spec, None, target, console))
+        return print_json(api.planned_calls(spec, None, target, console))
     cluster = api.up(spec, target, console).info
     return (
         print_json(views.status_document(cluster, [])) if console.json else print(views.hosts_table(cluster))

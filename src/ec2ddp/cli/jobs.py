@@ -120,7 +120,7 @@ def run(
 
     if dry_run:
         shown = api.for_detached(spec, target) if detach else spec
-        return print_json(api.rehearsal(shown, job, target, console))
+        return print_json(api.planned_calls(shown, job, target, console))
     if detach:
         return _leave(api.run_detached(spec, job, target, console), target, console)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With its terminal closed, it still sees the run through.

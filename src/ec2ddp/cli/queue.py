@@ -15,7 +15,7 @@ from ec2ddp.settings.cluster import Target
 from ec2ddp.settings.resources import Resources
 
 if TYPE_CHECKING:
-    from ec2ddp.api.queue import SchedulerQueue
+    from ec2ddp.api.batch_queue import SchedulerQueue
 
 app = typer.Typer(rich_markup_mode=None)
 Name = Annotated[Target, {"name"}]
@@ -101,7 +101,7 @@ def cancel(
     state: States = None,
 ) -> None:
     """Cancel jobs of your own, after confirming."""
-    from ec2ddp.api.queue import parse_states
+    from ec2ddp.api.batch_queue import parse_states
 
     states = parse_states(state or ())
     if (ids and everything) or not (ids or everything or state):
@@ -114,13 +114,13 @@ def cancel(
 
 
 def _connect(resources: Resources) -> "SchedulerQueue":
-    from ec2ddp.api.queue import SchedulerQueue
+    from ec2ddp.api.batch_queue import SchedulerQueue
 
     return SchedulerQueue(resources)
 
 
 def _list_jobs(resources: Resources, console: Console, everyone: bool, state: list[str] | None) -> None:
-    from ec2ddp.api.queue import parse_states
+    from ec2ddp.api.batch_queue import parse_states
 
     states = parse_states(state or ())
     found = _connect(resources).jobs(everyone, states)

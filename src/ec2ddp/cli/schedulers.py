@@ -23,7 +23,7 @@ def submit(
     dry_run: DryRun = False,
 ) -> None:
     """Queue a job, or a sweep of them, on a PBS or Slurm cluster."""
-    from ec2ddp.api import queue, schedulers
+    from ec2ddp.api import batch_queue, schedulers
 
     if not dry_run:
         runs = schedulers.submit(job, resources, target, console).runs
@@ -34,7 +34,7 @@ def submit(
             console.say(f"`ec2ddp logs {runs[0].id} --follow{name_flag(target)}` shows its output.")
             print(runs[0].sweep or runs[0].id)
         return
-    plan = queue.scripts(job, resources, target, console)
+    plan = batch_queue.scripts(job, resources, target, console)
     if plan.setup:
         console.say("\n  ".join(["First, on the login node, unless it was done before:", *plan.setup]))
     scripts = [(order.about, plan.script(order, is_filed=False)) for order in plan.orders]
@@ -58,10 +58,10 @@ def prepare(
     ] = None,
 ) -> None:
     """Prepare a cluster account without root: conda, and the environment of environment.yml."""
-    from ec2ddp.api import queue
+    from ec2ddp.api import batch_queue
 
     usual = (path for path in map(Path, ("environment.yml", "environment.yaml")) if path.is_file())
-    name = queue.prepare(resources, requirements or next(usual, None), tools, mirror, console)
+    name = batch_queue.prepare(resources, requirements or next(usual, None), tools, mirror, console)
     if console.json:
         print_json({"conda": name, "conda_dir": resources.conda_dir})
     elif name:

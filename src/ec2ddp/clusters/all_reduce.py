@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from ec2ddp import bundled
 from ec2ddp.console import Console
-from ec2ddp.model.checks import Check, judged
+from ec2ddp.model.checks import Check, advise, judged
 from ec2ddp.model.cluster import Cluster
-from ec2ddp.model.link_advice import advise
 from ec2ddp.model.units import count
-from ec2ddp.node.machine import efa, inspection
-from ec2ddp.node.runs import queries
+from ec2ddp.node.agent import inspection, run_calls
+from ec2ddp.node.machine import efa
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import starting
 from ec2ddp.runs.following import LogReader
@@ -27,7 +26,7 @@ Counters = Mapping[str, Mapping[str, int | None]]
 
 
 @dataclass(frozen=True)
-class Measured:
+class AllReduceResult:
     backend: str
     ranks: int
     gbit_per_s: float
@@ -61,7 +60,9 @@ def check(
         yield from judge_efa(cluster, result, before, counters())
 
 
-def judge_efa(cluster: Cluster, result: Measured, before: Counters, after: Counters) -> Iterator[Check]:
+def judge_efa(
+    cluster: Cluster, result: AllReduceResult, before: Counters, after: Counters
+) -> Iterator[Check]:
     few = [
         f"{node} has {len(own)} of {cluster.efas}" for node, own in after.items() if len(own) < cluster.efas
     ]
@@ -93,7 +94,7 @@ def judge_efa(cluster: Cluster, result: Measured, before: Counters, after: Count
         yield judged("efa bandwidth", [detail] * (share < LOW_SHARE_OF_LINE_RATE), "warning", detail, fix)
 
 
-def _run(session: Session, python: str | None, activate: str | None) -> Measured | str:
+def _run(session: Session, python: str | None, activate: str | None) -> AllReduceResult | str:
     """The result, or why there is none."""
     printed: list[bytes] = []
 
@@ -109,8 +110,8 @@ def _run(session: Session, python: str | None, activate: str | None) -> Measured
     [run_id] = starting.start(session, job, console, is_kept=False)
     nodes = session.cluster.nodes
     run = LogReader(session, run_id, console, [node.name for node in nodes]).follow()
-    session.each_that_answers(nodes, lambda node: session.call(node, queries.delete_run, run_id))
+    session.each_that_answers(nodes, lambda node: session.call(node, run_calls.delete_run, run_id))
     results = [json.loads(line.partition(_RESULT_MARK)[2]) for line in printed if _RESULT_MARK in line]
     if not run or run.state != "succeeded" or not results:
         return f"{run.reason}\n{run.tail or ''}".strip() if run else "the nodes were lost"
-    return Measured(**results[0], network=run.network)
+    return AllReduceResult(**results[0], network=run.network)

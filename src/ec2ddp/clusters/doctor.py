@@ -10,10 +10,10 @@ from ec2ddp.errors import UnreachableError
 from ec2ddp.model.checks import Check as Check, judged
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.machine import inspection
-from ec2ddp.node.machine.inspection import Findings, Listener
+from ec2ddp.node.agent import inspection
+from ec2ddp.node.agent.inspection import Findings, Listener
+from ec2ddp.node.attempts import probe_nodes
 from ec2ddp.node.planning.planner import NodeFacts
-from ec2ddp.node.runs.attempts import probe_nodes
 from ec2ddp.remote.session import Session
 
 MAX_SKEW_S = 5
@@ -59,7 +59,7 @@ def examine(
     expected = session.cluster.gpus
 
     def look(host: Host) -> _Examined:
-        node = probe_nodes(session.crew(), [host.name], python, activate)[host.name]
+        node = probe_nodes(session.node_client(), [host.name], python, activate)[host.name]
         asked = time.time()
         skew_s = session.call(host, inspection.clock) - (asked + time.time()) / 2
         return _Examined(

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import choosing, stored
+from ec2ddp.clusters import lookup
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, NoClusterError
 from ec2ddp.model.cluster import Cluster, require_running
 from ec2ddp.model.units import count, format_spent
-from ec2ddp.node import parallel
-from ec2ddp.node.supervisor import desk
+from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, querying
 from ec2ddp.runs.copies import Copy
@@ -34,8 +35,8 @@ class Removal:
 
 def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run: bool = False) -> Removal:
     """Remove the cluster, outputs included. Safe to repeat, and needs neither SSH nor local state."""
-    provider = choosing.for_existing(target, console)
-    with stored.changing(target.name):
+    provider = lookup.for_existing(target, console)
+    with cluster_file.changing(target.name):
         listing = parallel.background(provider.leftovers)
         cluster, doomed = provider.find(), listing.result()
         if not cluster and not doomed:
@@ -45,9 +46,7 @@ def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run
             return Removal(target.name, [], 0.0)
         for name in doomed if dry_run or not console.yes else ():
             console.say(f"  remove  {name}")
-        logs = (
-            _last_look(provider, cluster, console, dry_run, choosing.profile_of(target)) if cluster else None
-        )
+        logs = _last_look(provider, cluster, console, dry_run, lookup.profile_of(target)) if cluster else None
         if not cluster and not dry_run:
             console.confirm(f"Remove what is left of {target.name!r}?")
         spent = (cluster.spent_usd, cluster.spent_is_bound) if cluster else (None, False)
@@ -77,7 +76,9 @@ def _last_look(
         console.confirm(f"Remove cluster {cluster.name!r} and its disks?")
         # Without a supervisor, nothing more is started or launched.
         if provider.owns_state and session.transport.is_open:
-            session.each_that_answers([session.cluster.door], lambda door: session.call(door, desk.dismiss))
+            session.each_that_answers(
+                [session.cluster.door], lambda door: session.call(door, queue_calls.dismiss)
+            )
         if not known:
             return None
         if session.transport.one_machine:  # Its processes would outlive their folders.

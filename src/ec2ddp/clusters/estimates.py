@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from ec2ddp import state
 from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.console import UNATTENDED, Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model import cost, gpus, presets, prices
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.prices import Price
-from ec2ddp.node import parallel
 from ec2ddp.settings.cluster import DEFAULT_TARGET, FALLBACK_REGION, ClusterSpec, Target
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """Finding every cluster: those in the AWS account, and this machine's own."""
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import origin
 from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.console import UNATTENDED, Console
@@ -22,7 +22,7 @@ def ls(
                 used.add(place.region)
                 if damage:
                     raise damage
-            elif cluster := stored.load(name):
+            elif cluster := cluster_file.load(name):
                 adopted.append(cluster)
         except DamagedError as error:
             console.warn(str(error))

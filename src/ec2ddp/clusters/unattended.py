@@ -11,20 +11,20 @@ from typing import IO
 from ec2ddp.clusters import recovery
 from ec2ddp.clusters.providers.ec2 import addresses, instances, keys, meter, teardown
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
-from ec2ddp.clusters.providers.ec2.enlisting import COMMISSION, HOME
+from ec2ddp.clusters.providers.ec2.equip_bastion import BASTION_CONFIG, HOME
 from ec2ddp.clusters.providers.ec2.inventory import find_instances, take_inventory
 from ec2ddp.clusters.providers.ec2.record import Label
 from ec2ddp.clusters.providers.ec2.replacing import Ec2Replacer
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.files import locks
+from ec2ddp.core.paths import Root
 from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.model.cluster import BASTION, Cluster
-from ec2ddp.node import parallel
-from ec2ddp.node.files import locks
-from ec2ddp.node.paths import Root
 from ec2ddp.node.supervisor import main as supervisor
-from ec2ddp.node.supervisor.orders import ORDERS, QueuePaths
+from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths
 from ec2ddp.remote.session import Session
-from ec2ddp.remote.transports.from_bastion import FromBastion
+from ec2ddp.remote.transports import FromBastion
 from ec2ddp.runs.storing import equip
 
 CAPACITY_WAIT_S = 24 * 3600
@@ -42,19 +42,19 @@ class _Relay(Console):
         self.to(f"warning: {message}")
 
 
-class WithRole:
+class BastionCloud:
     def __init__(self, root: Root) -> None:
-        commission = COMMISSION.read(f"{HOME}/commission.json")
-        assert commission
-        self._commission, self._paths = commission, QueuePaths(root)
+        config = BASTION_CONFIG.read(f"{HOME}/commission.json")
+        assert config
+        self._config, self._paths = config, QueuePaths(root)
         os.environ |= {
             "EC2DDP_HOME": os.path.abspath(HOME),
-            "EC2DDP_METADATA_URL": commission.metadata_url,
-            "AWS_EC2_METADATA_SERVICE_ENDPOINT": commission.metadata_url,
+            "EC2DDP_METADATA_URL": config.metadata_url,
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": config.metadata_url,
             "AWS_METADATA_SERVICE_NUM_ATTEMPTS": "5",
-            **({"AWS_ENDPOINT_URL": commission.endpoint} if commission.endpoint else {}),
+            **({"AWS_ENDPOINT_URL": config.endpoint} if config.endpoint else {}),
         }
-        self._aws, self._label = Aws(commission.region, None), Label(commission.name, commission.owner)
+        self._aws, self._label = Aws(config.region, None), Label(config.name, config.owner)
         parallel.background(self.alive)  # Loads EC2's model now, while nobody waits for it.
 
     @explained()
@@ -62,19 +62,19 @@ class WithRole:
         return [instance.id for instance in find_instances(self._aws, self._label) if instance.alive]
 
     def replace(self, doomed: list[str], say: Callable[[str], None], unwanted: threading.Event) -> float:
-        commission, console = self._commission, _Relay(yes=True, to=say)
+        config, console = self._config, _Relay(yes=True, to=say)
 
         def tell(cluster: Cluster) -> None:
-            orders = ORDERS.read(self._paths.orders)
-            assert orders
+            config = SUPERVISOR_CONFIG.read(self._paths.config)
+            assert config
             with _connect(cluster) as session:
-                equip(session, orders.roster.store, cluster.nodes, console)
-                roster = session.crew(orders.roster.store).roster
-            ORDERS.write(self._paths.orders, dataclasses.replace(orders, roster=roster))
+                equip(session, config.roster.store, cluster.nodes, console)
+                roster = session.node_client(config.roster.store).roster
+            SUPERVISOR_CONFIG.write(self._paths.config, dataclasses.replace(config, roster=roster))
 
-        own = (commission.door, commission.inner_key)
+        own = (config.door, config.inner_key)
         replacer = Ec2Replacer(
-            self._aws, self._label, commission.key_pair_id, console, self._turn, _connect, tell, *own
+            self._aws, self._label, config.key_pair_id, console, self._turn, _connect, tell, *own
         )
         return recovery.recover(replacer, doomed, CAPACITY_WAIT_S, say, unwanted).ready
 
@@ -96,7 +96,7 @@ class WithRole:
             banked = meter.metered(record, find_instances(aws, self._label), time.time())
             # The bastion is counted as ended too, or its bill would seem to run on once AWS has forgotten it.
             keys.write_record(
-                aws, self._commission.key_pair_id, dataclasses.replace(banked, metered_bastions=0), record
+                aws, self._config.key_pair_id, dataclasses.replace(banked, metered_bastions=0), record
             )
             teardown.terminate(aws, door) if how == "down" else instances.stop(aws, door)
 
@@ -111,4 +111,4 @@ def _connect(cluster: Cluster) -> Session:
 
 
 def main() -> None:
-    supervisor.main(WithRole)
+    supervisor.main(BastionCloud)

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from ec2ddp.clusters import lookup
 from ec2ddp.clusters.down import warn_of_losses
-from ec2ddp.clusters.providers import choosing, stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Change, OnDoor, Provider
 from ec2ddp.console import Console, for_clean_up
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.units import format_duration
-from ec2ddp.node.supervisor import desk
+from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import queueing
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -23,7 +24,7 @@ TURN_WAIT_S = 1800
 
 def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provider, Change]:
     spec = replace(spec, store=spec.store or target.store)
-    provider = choosing.for_up(target, spec, console)
+    provider = lookup.for_up(target, spec, console)
     change = provider.propose(spec)
     for line in change.summary:
         console.say(line)
@@ -33,16 +34,16 @@ def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provid
 @contextlib.contextmanager
 def changing(target: Target, console: Console) -> Iterator[None]:
     """Within it, neither another command nor the cluster's supervisor changes its hosts or limits."""
-    with stored.changing(target.name), contextlib.ExitStack() as stack:
-        if (known := choosing.remembered(target)) and known.unattended:
-            session = stack.enter_context(Session(known, choosing.for_existing(target, console).admit))
+    with cluster_file.changing(target.name), contextlib.ExitStack() as stack:
+        if (known := lookup.remembered(target)) and known.unattended:
+            session = stack.enter_context(Session(known, lookup.for_existing(target, console).admit))
             is_ours = True
             with contextlib.suppress(
                 Ec2ddpError
             ):  # A bastion that is out of reach must not keep `up` from mending it.
-                if not (is_ours := session.open().call(session.cluster.door, desk.take_turn, 0)):
+                if not (is_ours := session.open().call(session.cluster.door, queue_calls.take_turn, 0)):
                     console.say("Waiting for the supervisor, which is replacing a node")
-                    is_ours = session.call(session.cluster.door, desk.take_turn, TURN_WAIT_S)
+                    is_ours = session.call(session.cluster.door, queue_calls.take_turn, TURN_WAIT_S)
             if not is_ours:
                 raise Ec2ddpError(
                     "The supervisor is still replacing a node. `ec2ddp status` says how that stands."
@@ -76,7 +77,7 @@ def up(
             console.confirm(change.question)
         cluster = change.apply(on_door)
         if change.had_record and wakes_queue:
-            with Session(cluster, None, choosing.profile_of(target)) as session:
+            with Session(cluster, None, lookup.profile_of(target)) as session:
                 if queueing.wake(session.open()):
                     console.say("The queue goes on. `ec2ddp status` lists it")
     took = format_duration(time.monotonic() - started)

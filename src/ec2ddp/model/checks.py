@@ -1,7 +1,15 @@
-"""One finding of `doctor`."""
+"""The findings of `doctor`, and its advice for a slow link."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from ec2ddp.model.units import count
+
+# DDP sends during the backward pass, which is about this share of a step.
+BACKWARD_SHARE = 2 / 3
+# Above this share of the full speed, no other method is worth its loss of accuracy.
+GOOD_ENOUGH = 0.8
 
 
 @dataclass(frozen=True)
@@ -16,3 +24,24 @@ class Check:
 def judged(name: str, faults: Sequence[str], status: str, fine: str, fix: str) -> Check:
     more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
     return Check(name, status, "; ".join(faults[:6]) + more, fix) if faults else Check(name, "ok", fine)
+
+
+def advise(model_mb: float, step_ms: float, gbit_per_s: float, ranks: int) -> Check:
+    """`model_mb` is the size of the trained parameters in fp32, and `gbit_per_s` a bus bandwidth."""
+    model_ms = model_mb * 8 / gbit_per_s
+    ring_ms = 2 * (ranks - 1) / ranks * model_ms
+
+    def waiting_ms(share_sent: float) -> float:
+        return max(0, share_sent * ring_ms - BACKWARD_SHARE * step_ms)
+
+    plain, halved = (step_ms / (step_ms + waiting_ms(share)) for share in (1, 0.5))
+    detail = f"DDP would wait about {waiting_ms(1):.0f} ms in each step, and keep {plain:.0%} of the speed"
+    if plain >= GOOD_ENOUGH:
+        return Check("link", "ok", f"{detail}. Keep DDP")
+    if halved >= GOOD_ENOUGH:
+        return Check(
+            "link", "warning", detail, f"Try DDP's fp16 hook (--hook fp16), which keeps {halved:.0%}."
+        )
+    steps = math.ceil(model_ms / 4 / step_ms)
+    fix = "Try gossip (--sync gossip --period auto, or ec2ddp_sync.Averaged). "
+    return Check("link", "warning", detail, f"{fix}The link can hide an exchange in {count(steps, 'step')}.")

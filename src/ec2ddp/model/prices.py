@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ec2ddp import bundled, state
+from ec2ddp.core.files.documents import write_text
 from ec2ddp.errors import DamagedError
-from ec2ddp.node.files.documents import write_text
 
 
 @dataclass(frozen=True)

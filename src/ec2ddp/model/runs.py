@@ -3,9 +3,9 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import TypeVar
 
+from ec2ddp.core.run.info import RunInfo as RunInfo
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.model.cluster import Cluster, Host
-from ec2ddp.node.runs.info import RunInfo as RunInfo
 
 Item = TypeVar("Item")
 

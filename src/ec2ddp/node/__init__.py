@@ -1,1 +1,1 @@
-"""Code that runs on the hosts. It needs Python 3.8, ec2ddp.errors, and for a bucket botocore."""
+"""The processes that run on hosts, with Python 3.8 and the standard library."""

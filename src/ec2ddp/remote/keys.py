@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ec2ddp import state
+from ec2ddp.core import parallel
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.rpc import openssh
 from ec2ddp.errors import DamagedError
 from ec2ddp.model.cluster import Cluster, Host
-from ec2ddp.node import parallel
-from ec2ddp.node.files.documents import write_text
-from ec2ddp.node.rpc import openssh
 
 _known_hosts_lock = threading.Lock()
 

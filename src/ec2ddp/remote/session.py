@@ -6,20 +6,19 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
+from ec2ddp.core import parallel
+from ec2ddp.core.rpc.bootstrap import Agent
+from ec2ddp.core.rpc.client import NodeClient, begin_call
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.run.roster import Member, Roster, StoreAt
+from ec2ddp.core.store.folder import RemoteFolder
+from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError, UnreachableError
 from ec2ddp.model.cluster import Cluster, Host, require_running
-from ec2ddp.node import parallel
-from ec2ddp.node.planning.roster import Member, Roster
-from ec2ddp.node.rpc.bootstrap import Agent
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.rpc.crew import Crew
-from ec2ddp.node.rpc.server import Caller
-from ec2ddp.node.store.folder import RemoteFolder
-from ec2ddp.node.store.protocol import Store, StoreAt
 from ec2ddp.remote.transports import Transport, transport_for
 
 if TYPE_CHECKING:
-    from ec2ddp.node.store.bucket import Bucket
+    from ec2ddp.core.store.bucket import Bucket
 
 # A remembered address gets a short try, after which AWS is asked what has changed.
 CACHED_WAIT_S = 3
@@ -72,7 +71,7 @@ class Session:
 
     @functools.cached_property
     def bucket(self) -> "Bucket":
-        from ec2ddp.node.store.bucket import Bucket
+        from ec2ddp.core.store.bucket import Bucket
 
         return Bucket(StoreAt(url=self.cluster.store, region=self.cluster.region), self.profile)
 
@@ -124,7 +123,7 @@ class Session:
         with self.agent(host).talking() as wire:
             return begin_call(wire, operation, *args, **kwargs).result()
 
-    def crew(self, store: StoreAt | None = None) -> Crew:
+    def node_client(self, store: StoreAt | None = None) -> NodeClient:
         cluster, transport = self.cluster, self.transport
         nodes = [Member(n.name, n.address, n.root, n.id, transport.from_door) for n in cluster.nodes]
         like = {
@@ -141,7 +140,7 @@ class Session:
         ephemeral = cluster.ephemeral or cluster.spot or cluster.unattended
         where = (transport.one_machine, self.preferred_python, cluster.gpus)
         roster = Roster(cluster.name, nodes, store, ephemeral, like, *where)
-        return Crew(roster, lambda name: self.agent(self.cluster.host(name)).talking())
+        return NodeClient(roster, lambda name: self.agent(self.cluster.host(name)).talking())
 
     def each(self, hosts: Iterable[Host], work: Callable[[Host], Result]) -> dict[Host, Result]:
         hosts = list(hosts)

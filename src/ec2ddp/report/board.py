@@ -15,7 +15,7 @@ from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.runs import RunInfo, select_runs
-from ec2ddp.node.machine.metric_files import EVENTS, kind_of
+from ec2ddp.node.agent.metric_files import EVENTS, kind_of
 from ec2ddp.remote.session import Session
 from ec2ddp.report import board_server, folders, sources
 from ec2ddp.runs.metrics.mirroring import Mirror

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ec2ddp.console import Console
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.machine.metric_files import JSONL, TRAINER_STATE, MetricFile, kind_of
+from ec2ddp.node.agent.metric_files import JSONL, TRAINER_STATE, MetricFile, kind_of
 from ec2ddp.report.curves import Curve, Metrics, no_metrics, read_metrics
 from ec2ddp.runs.metrics import tags
 from ec2ddp.runs.metrics.files import KINDS, oldest_first, readings

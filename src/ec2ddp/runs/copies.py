@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Protocol
 
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.codec import decode, encode
+from ec2ddp.core.files.listing import PARTIAL, Listing, changed, checksum
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.rpc.streaming import OnBytes
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import PLAN
+from ec2ddp.core.store.protocol import Store, copy_key, read_document
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
-from ec2ddp.node import parallel
-from ec2ddp.node.codec import decode, encode
-from ec2ddp.node.files.listing import PARTIAL, Listing, changed, checksum
-from ec2ddp.node.files.streaming import OnBytes
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.runs import queries
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.node.agent import run_calls
 from ec2ddp.node.runs.outputs import Part, checkpoint_place, list_outputs, mark_fetched, with_unfetched
-from ec2ddp.node.store.copies import stored_files, stored_run
-from ec2ddp.node.store.protocol import Store, copy_key, read_document
+from ec2ddp.node.runs.stored_copy import stored_files, stored_run
 from ec2ddp.remote.session import Session
 
 
@@ -56,11 +56,11 @@ class OnNode:
     def save_log(self, path: Path) -> None:
         session, size = self._session, path.stat().st_size if path.exists() else 0
         # A log only grows, unless its node was replaced by one with an older copy.
-        theirs = size and session.call(self._host, queries.log_checksum, self._run_id, size)
+        theirs = size and session.call(self._host, run_calls.log_checksum, self._run_id, size)
         offset = size if theirs and theirs == checksum(str(path)) else 0
         target = path if offset else path.with_name(f".{path.name}{PARTIAL}")
         with target.open("ab" if offset else "wb") as log, session.agent(self._host).talking() as wire:
-            begin_call(wire, queries.read_log, self._run_id, offset, False).result(log.write)
+            begin_call(wire, run_calls.read_log, self._run_id, offset, False).result(log.write)
         target.replace(path)
 
 

@@ -5,28 +5,32 @@ import hashlib
 import json
 import os
 import socket
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from ec2ddp.console import Console
-from ec2ddp.errors import Ec2ddpError
-from ec2ddp.model.cluster import BASTION, Host
+from ec2ddp.core import parallel
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.documents import Format
+from ec2ddp.core.files.listing import Listing, changed, total_size
+from ec2ddp.core.rpc.transfer import list_folder
+from ec2ddp.errors import Ec2ddpError, UnreachableError
+from ec2ddp.model.cluster import BASTION, Cluster, Host
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.documents import Format
-from ec2ddp.node.files.listing import Listing, changed, total_size
-from ec2ddp.node.files.remote import list_folder
 from ec2ddp.node.runs import code_cache
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.project import Project
-from ec2ddp.runs.spreading import ROOT, distribute
+from ec2ddp.runs.spreading import ROOT, SPREAD_FROM_BYTES, distribute
 
 # From either size on, a run would wait noticeably for its copy of the code.
-SPARE_FROM_FILES = 1000
-SPARE_FROM_BYTES = 100_000_000
+NEXT_COPY_FROM_FILES = 1000
+NEXT_COPY_FROM_BYTES = 100_000_000
 DEPLOY_LOCK_WAIT_S = 3600
+RETRY_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -97,13 +101,52 @@ def deploy_from_door(session: Session, nodes: Sequence[Host], project: Project, 
 
 def prepare_next_run(session: Session, nodes: Sequence[Host], project: Project) -> None:
     """Have the nodes make the next run's copy of a large project now, while nobody waits for it."""
-    is_large = len(project.files) >= SPARE_FROM_FILES or project.size >= SPARE_FROM_BYTES
+    is_large = len(project.files) >= NEXT_COPY_FROM_FILES or project.size >= NEXT_COPY_FROM_BYTES
     # Local nodes are folders that `down` deletes, which it could not while a copy is under way.
     if is_large and not session.transport.one_machine:
         session.each_that_answers(
-            nodes, lambda node: session.call(node, code_cache.make_spare, project_key(project.folder))
+            nodes, lambda node: session.call(node, code_cache.make_next_copy, project_key(project.folder))
         )
 
 
 def _difference(new: Listing, old: Listing) -> tuple[Listing, list[str]]:
     return changed(new, old), list(old.keys() - new.keys())
+
+
+class HeadStart:
+    """Whatever it does not deliver, the deploy after it does."""
+
+    def __init__(self, project: Project, console: Console) -> None:
+        self._project, self._console = project, console
+        self._too_late = threading.Event()
+        self._session: Session | None = None
+        self._sent: Future[bool] | None = None
+
+    def begin(self, cluster: Cluster) -> None:
+        if self._project.size > SPREAD_FROM_BYTES:
+            # A connection of its own, so that logins to the nodes do not queue behind the upload.
+            self._session = Session(cluster)
+            self._sent = parallel.background(self._send, self._session)
+
+    def wait(self) -> bool:
+        """Call it once the cluster is up. True if the door now has the project."""
+        self._too_late.set()
+        return bool(self._sent and self._sent.result())
+
+    def close(self) -> None:
+        self._too_late.set()
+        if self._session:
+            self._session.close()
+
+    def _send(self, session: Session) -> bool:
+        while not self._too_late.is_set():
+            try:
+                with session, deploy_lock(session, self._project, self._console):
+                    deploy(session.open(), [session.cluster.door], self._project, self._console)
+                return True
+            except UnreachableError:  # It is still booting, or the connection dropped.
+                self._too_late.wait(RETRY_S)
+            except Ec2ddpError as error:
+                self._console.say(f"The upload will wait for the nodes: {error}")
+                break
+        return False

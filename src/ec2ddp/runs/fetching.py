@@ -10,16 +10,16 @@ from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.console import Console, Progress
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import copy_file, room_in, those_that_fit
+from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.files.listing import is_same, list_files, total_size
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostError, UsageError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import matching
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.copying import copy_file, room_in, those_that_fit
-from ec2ddp.node.files.documents import read_cache, write_json
-from ec2ddp.node.files.listing import is_same, list_files, total_size
-from ec2ddp.node.machine.metric_files import JSONL
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.node.agent.metric_files import JSONL
 from ec2ddp.node.runs.outputs import checkpoint_place
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying, results, saves

@@ -8,6 +8,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.files.listing import CHUNK_BYTES
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import (
     DamagedError,
     Ec2ddpError,
@@ -18,12 +22,8 @@ from ec2ddp.errors import (
 )
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.runs import node_names, running_nodes
-from ec2ddp.node import parallel
+from ec2ddp.node.agent import run_calls
 from ec2ddp.node.output.logbook import of_rank, start_of_tail
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.rpc.wire import CHUNK_BYTES
-from ec2ddp.node.runs import queries
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.copies import InStore
 
@@ -116,7 +116,7 @@ class LogReader:
                     self._heard = time.monotonic()
 
         with self._session.agent(host).talking() as wire:
-            return begin_call(wire, queries.read_log, self._run_id, self.offsets[name], True).result(show)
+            return begin_call(wire, run_calls.read_log, self._run_id, self.offsets[name], True).result(show)
 
 
 def print_so_far(
@@ -136,10 +136,12 @@ def print_so_far(
         try:
             if name in running:
                 start = (
-                    0 if tail is None else session.call(running[name], queries.find_tail, run.id, tail, rank)
+                    0
+                    if tail is None
+                    else session.call(running[name], run_calls.find_tail, run.id, tail, rank)
                 )
                 with session.agent(running[name]).talking() as wire:
-                    if begin_call(wire, queries.read_log, run.id, start, False).result(show):
+                    if begin_call(wire, run_calls.read_log, run.id, start, False).result(show):
                         continue
             if not (
                 (store := session.store)
@@ -165,6 +167,6 @@ def tail_offsets(session: Session, run: RunInfo, tail: int | None, rank: int | N
         return {}
     nodes = running_nodes(session.cluster, run)
     found = session.each_that_answers(
-        nodes, lambda node: session.call(node, queries.find_tail, run.id, tail, rank)
+        nodes, lambda node: session.call(node, run_calls.find_tail, run.id, tail, rank)
     )
     return {node.name: offset for node, offset in found[0].items()}

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core.files.listing import Listing, list_path
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host
-from ec2ddp.node.files.listing import Listing, list_path
-from ec2ddp.node.machine.first_boot import try_import
+from ec2ddp.node.agent.imports import try_import
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.spreading import distribute
 

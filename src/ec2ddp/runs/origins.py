@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import Attempt
+from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import SettingError
 from ec2ddp.model.runs import matching, select_runs
-from ec2ddp.node.planning.plan import Attempt
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.store.protocol import Store
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import results, saves
 from ec2ddp.runs.querying import survey_runs

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.console import Console
+from ec2ddp.core.files.listing import Listing, signature, total_size
 from ec2ddp.errors import UsageError
 from ec2ddp.model.units import format_size
-from ec2ddp.node.files.listing import Listing, signature, total_size
 
 IGNORE_FILE = ".ec2ddpignore"
 MAX_FILES = 200_000

@@ -1,16 +1,19 @@
-"""Pushing data from this machine to every node."""
+"""Pushes data from this machine to every node, and from those to nodes that are added."""
 
 import os
 import stat
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ec2ddp.console import Console
+from ec2ddp.core.files.listing import Listing, changed, list_path, total_size
+from ec2ddp.core.rpc.transfer import list_folder, make_room
 from ec2ddp.errors import UsageError
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import count, format_size
+from ec2ddp.node.attempts import copy_between
 from ec2ddp.node.environment.data_index import make_durable, note_pushed
-from ec2ddp.node.files.listing import Listing, changed, list_path, total_size
-from ec2ddp.node.files.remote import list_folder, make_room
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.spreading import ROOT, distribute
 from ec2ddp.settings.job import check_destination
@@ -77,3 +80,21 @@ def following_links(path: Path) -> Listing:
 
 def data_place(destination: str) -> tuple[str, str]:
     return os.path.split(destination if destination.startswith(("/", "~")) else f"{ROOT.data}/{destination}")
+
+
+def restore_new_nodes(session: Session, console: Console, leaving: Sequence[Host] = ()) -> None:
+    """Nodes that are `leaving` the cluster give what no other has, if they are still there."""
+    cluster = session.cluster
+    session.cluster = replace(cluster, hosts=(*cluster.hosts, *leaving))
+    indexes = session.each_that_answers(leaving, lambda node: session.call(node, note_pushed, []))[0]
+    indexes |= session.each(cluster.nodes, lambda node: session.call(node, note_pushed, []))
+    pushed = {name: node for node, index in indexes.items() for name, url in index.items() if url is None}
+    for destination, holder in pushed.items():
+        if lacking := [node for node in cluster.nodes if destination not in indexes[node]]:
+            console.say(f"Copying {destination} to {count(len(lacking), 'new node')}")
+            parent, name = data_place(destination)
+            listing = session.call(holder, list_folder, parent, name)
+            copy_between(session.node_client(), holder.name, parent, {node.name: listing for node in lacking})
+            for node in lacking:
+                session.call(node, note_pushed, [destination])
+    session.cluster = cluster

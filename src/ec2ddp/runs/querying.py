@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.job import REGISTRY_LOGIN
+from ec2ddp.core.run.queue import QueueView, SupervisorStatus, Ticket
+from ec2ddp.core.store.protocol import copy_key
 from ec2ddp.errors import Ec2ddpError, HostKeyError, UnreachableError
 from ec2ddp.model.cluster import BASTION, Cluster, Host, node_name
 from ec2ddp.model.runs import running_nodes
-from ec2ddp.node import parallel
+from ec2ddp.node.agent import run_calls
+from ec2ddp.node.agent.runner_calls import take_stacks
 from ec2ddp.node.output.stacks import StackGroup, grouped
-from ec2ddp.node.planning.job import REGISTRY_LOGIN
-from ec2ddp.node.runner.asking import take_stacks
-from ec2ddp.node.runs import queries
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.node.runs.records import STATE
-from ec2ddp.node.store.copies import list_stored_runs, stored_runs
-from ec2ddp.node.store.protocol import copy_key
-from ec2ddp.node.supervisor import desk
-from ec2ddp.node.supervisor.desk import Queue
+from ec2ddp.node.runs.stored_copy import list_stored_runs, stored_runs
+from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.node.supervisor.judging import is_final
-from ec2ddp.node.supervisor.orders import Status
-from ec2ddp.node.supervisor.tickets import Ticket
 from ec2ddp.remote.session import Session
 
 # A run in a bucket whose copy is older than this, and whose hosts cannot be asked, has been cut off.
@@ -45,11 +43,13 @@ def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInf
 
     # First, because a run that leaves the queue meanwhile is then on its nodes.
     doors = [host for host in cluster.running if host == cluster.door]
-    queues, unasked = session.each_that_answers(doors, lambda host: session.call(host, desk.read_queue))
-    queue = next(iter(queues.values()), Queue([], [], None))
+    queues, unasked = session.each_that_answers(
+        doors, lambda host: session.call(host, queue_calls.read_queue)
+    )
+    queue = next(iter(queues.values()), QueueView([], [], None))
 
     def ask(host: Host) -> tuple[list[RunInfo], list[RunInfo]]:
-        own = session.call(host, queries.list_runs) if host.name != BASTION else []
+        own = session.call(host, run_calls.list_runs) if host.name != BASTION else []
         return own, session.call(host, list_stored_runs) if host == door else []
 
     answers, errors = session.each_that_answers([host for host in hosts if host not in unasked], ask)
@@ -71,7 +71,7 @@ def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInf
     return with_queue(known, queue, cluster), list(errors.values())
 
 
-def with_queue(known: Sequence[RunInfo], queue: Queue, cluster: Cluster) -> list[RunInfo]:
+def with_queue(known: Sequence[RunInfo], queue: QueueView, cluster: Cluster) -> list[RunInfo]:
     """The queue knows of runs that no node has yet, and that an interrupted one is not over."""
     runs = {run.id: run for run in known}
     for ended in sorted(queue.ended, key=lambda run: (run.attempts, run.ended)):
@@ -89,18 +89,18 @@ def with_queue(known: Sequence[RunInfo], queue: Queue, cluster: Cluster) -> list
     return sorted(runs.values(), key=lambda run: run.created)
 
 
-def _as_queued(run: RunInfo, ticket: Ticket, status: Status | None, cluster: Cluster) -> RunInfo:
+def _as_queued(run: RunInfo, ticket: Ticket, status: SupervisorStatus | None, cluster: Cluster) -> RunInfo:
     why, needs_person = waits_for(ticket, status, cluster)
     if run.attempts and run.over and needs_person and not lacks_secrets(ticket, status):
         return run if run.state != "interrupted" or not why else replace(run, reason=f"{run.reason}; {why}")
     return replace(run, state="queued", exit_code=None, ended=None, reason=why, store_problem=None)
 
 
-def lacks_secrets(ticket: Ticket, status: Status | None) -> bool:
+def lacks_secrets(ticket: Ticket, status: SupervisorStatus | None) -> bool:
     return bool(status and ticket.secrets and ticket.group not in status.groups)
 
 
-def waits_for(ticket: Ticket, status: Status | None, cluster: Cluster) -> tuple[str | None, bool]:
+def waits_for(ticket: Ticket, status: SupervisorStatus | None, cluster: Cluster) -> tuple[str | None, bool]:
     """Why a run that is in the queue is not going, and whether that takes a person."""
     if not status:
         return "the queue is at rest. `ec2ddp up` lets it go on", True
@@ -142,12 +142,14 @@ def stop(session: Session, ids: Sequence[str], console: Console) -> None:
     cluster = session.open().cluster
     nodes = [node for node in cluster.nodes if node.state == "running"]
     doors = [host for host in cluster.running if host == cluster.door]
-    withdrawn = session.each_that_answers(doors, lambda door: session.call(door, desk.withdraw, list(ids)))[0]
+    withdrawn = session.each_that_answers(
+        doors, lambda door: session.call(door, queue_calls.withdraw, list(ids))
+    )[0]
     for run in (run for runs in withdrawn.values() for run in runs if cluster.store and not run.attempts):
         state = {"state": run.state, "exit_code": run.exit_code, "reason": run.reason, "ended": run.ended}
         session.bucket.write(f"{copy_key(node_name(0), run.id)}/state.json", STATE.dumps(state))
     _, errors = session.each_that_answers(
-        nodes, lambda node: session.call(node, queries.stop_runs, list(ids))
+        nodes, lambda node: session.call(node, run_calls.stop_runs, list(ids))
     )
     for error in errors.values():
         if (len(errors) == len(nodes) and not any(withdrawn.values())) or not isinstance(

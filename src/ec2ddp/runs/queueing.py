@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ec2ddp.console import Console
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.job import WEBHOOK, ResolvedJob
+from ec2ddp.core.run.plan import PLAN, Plan
+from ec2ddp.core.run.queue import Ticket
+from ec2ddp.core.store.protocol import Store, copy_key, read_document
 from ec2ddp.errors import Ec2ddpError, SettingError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import running_nodes
 from ec2ddp.model.units import count
-from ec2ddp.node.planning.job import WEBHOOK, ResolvedJob
-from ec2ddp.node.planning.plan import PLAN, Plan
-from ec2ddp.node.runs import queries
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.store.copies import store_waiting
-from ec2ddp.node.store.protocol import Store, copy_key, read_document
-from ec2ddp.node.supervisor import desk
-from ec2ddp.node.supervisor.orders import Orders
-from ec2ddp.node.supervisor.post import open_post
-from ec2ddp.node.supervisor.tickets import Ticket
+from ec2ddp.node.agent import run_calls
+from ec2ddp.node.runs.stored_copy import store_waiting
+from ec2ddp.node.supervisor import queue_calls
+from ec2ddp.node.supervisor.config import SupervisorConfig
+from ec2ddp.node.supervisor.listener import open_listener
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import secrets_of
@@ -47,20 +47,20 @@ def waiting_room(session: Session) -> Store:
 @contextlib.contextmanager
 def holding(session: Session) -> Iterator[None]:
     """Meanwhile the supervisor does not take an empty queue for the end of the work."""
-    session.call(session.cluster.door, desk.hold, True)
+    session.call(session.cluster.door, queue_calls.hold, True)
     try:
         yield
     except Ec2ddpError:
         session.drop(session.cluster.door)  # The hold ends with its agent.
         raise
     with contextlib.suppress(Ec2ddpError):
-        session.call(session.cluster.door, desk.hold, False)
+        session.call(session.cluster.door, queue_calls.hold, False)
 
 
 def store_runs(session: Session, plans: list[Plan], project: Project, console: Console) -> None:
     key = store_files(waiting_room(session), project.files, str(project.folder), "the code", console)
     if not session.cluster.store:
-        return session.call(session.cluster.door, desk.file_runs, plans, key)
+        return session.call(session.cluster.door, queue_calls.file_runs, plans, key)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda plan: store_waiting(session.bucket, plan, key), plans))
     return None
@@ -71,28 +71,30 @@ def hand_over(session: Session, tickets: Sequence[Ticket], job: ResolvedJob, is_
     secrets, group = secrets_of(job, session.profile), os.urandom(8).hex()
     needed = [name for name in secrets if name != WEBHOOK]
     grouped = [replace(ticket, group=group, secrets=needed) for ticket in tickets]
-    return session.call(session.cluster.door, desk.hand_over, _orders(session), grouped, secrets, is_first)
+    return session.call(
+        session.cluster.door, queue_calls.hand_over, _config(session), grouped, secrets, is_first
+    )
 
 
 def wake(session: Session) -> bool:
     """After the cluster's hosts have changed. Returns whether it has a queue."""
-    if has_work := session.call(session.cluster.door, desk.has_work):
+    if has_work := session.call(session.cluster.door, queue_calls.has_work):
         with holding(session):
-            session.call(session.cluster.door, desk.brief, _orders(session))
+            session.call(session.cluster.door, queue_calls.configure, _config(session))
     return has_work
 
 
-def _orders(session: Session) -> Orders:
-    cluster, roster = session.cluster, session.crew(store_at(session)).roster
+def _config(session: Session) -> SupervisorConfig:
+    cluster, roster = session.cluster, session.node_client(store_at(session)).roster
     callable_only = [cluster.host(node.name) for node in roster.nodes if node.way == "post"]
-    posts = session.each(callable_only, lambda node: session.call(node, open_post, node.address))
+    posts = session.each(callable_only, lambda node: session.call(node, open_listener, node.address))
     nodes = [replace(node, post=posts.get(cluster.host(node.name))) for node in roster.nodes]
-    return Orders(replace(roster, nodes=nodes), cluster.is_metered, cluster.when_done)
+    return SupervisorConfig(replace(roster, nodes=nodes), cluster.is_metered, cluster.when_done)
 
 
 def plan_of(session: Session, run: RunInfo) -> Plan:
     for node in running_nodes(session.cluster, run):
-        if plan := session.call(node, queries.read_run, run.id).plan:
+        if plan := session.call(node, run_calls.read_run, run.id).plan:
             return plan
     if plan := read_document(waiting_room(session), f"{copy_key(node_name(0), run.id)}/plan.json", PLAN):
         return plan

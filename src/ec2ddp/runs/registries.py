@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ec2ddp.node.files.documents import Document, read_cache
-from ec2ddp.node.store.aws_session import session_for
+from ec2ddp.core.files.documents import Document, read_cache
+from ec2ddp.core.store.aws_session import session_for
 
 HELPER_WAIT_S = 60
 _DOCKER_HUB = "https://index.docker.io/v1/"

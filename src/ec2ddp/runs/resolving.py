@@ -8,15 +8,15 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ec2ddp.console import Console
+from ec2ddp.core.run.job import REGISTRY_LOGIN, WEBHOOK, ResolvedJob
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.model.units import parse_duration
-from ec2ddp.node.planning.job import REGISTRY_LOGIN, WEBHOOK, ResolvedJob
 from ec2ddp.runs import environments, project
 from ec2ddp.runs.environments import Environment, included
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.registries import login_for
 from ec2ddp.runs.shell_jobs import accelerate_file, accelerate_settings, check_shell_script
-from ec2ddp.runs.variants import check_placeholders
+from ec2ddp.runs.sweep import check_placeholders
 from ec2ddp.settings.job import Job
 from ec2ddp.settings.trainers import TRAINERS
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from ec2ddp import state
-from ec2ddp.node.files.documents import Document, Format
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.core.files.documents import Document, Format
+from ec2ddp.core.run.info import RunInfo
 
 RECORD = "run.json"
 FETCHED = Format(Document, "Fetch the run again.")

@@ -6,11 +6,8 @@ import time
 from pathlib import Path
 
 from ec2ddp.console import Console, Progress
-from ec2ddp.errors import DamagedError, Ec2ddpError, SettingError
-from ec2ddp.model.cluster import node_name
-from ec2ddp.model.runs import running_nodes
-from ec2ddp.node.files.copying import copy_file, inside, require_space, stamp
-from ec2ddp.node.files.listing import (
+from ec2ddp.core.files.copying import copy_file, inside, require_space, stamp
+from ec2ddp.core.files.listing import (
     PARTIAL,
     Listing,
     checksum,
@@ -20,12 +17,15 @@ from ec2ddp.node.files.listing import (
     signature,
     total_size,
 )
-from ec2ddp.node.files.streaming import make_parent
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.core.rpc.streaming import make_parent
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.store.protocol import Store, blobs_key
+from ec2ddp.errors import DamagedError, Ec2ddpError, SettingError
+from ec2ddp.model.cluster import node_name
+from ec2ddp.model.runs import running_nodes
 from ec2ddp.node.runs.outputs import checkpoint_place
 from ec2ddp.node.saves import blobs
 from ec2ddp.node.saves.manifests import SAVE, File, Save, commit, read_saves
-from ec2ddp.node.store.protocol import Store, blobs_key
 from ec2ddp.remote.session import Session
 from ec2ddp.settings.job import Job
 

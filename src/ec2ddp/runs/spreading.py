@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ec2ddp.console import Console, Progress
+from ec2ddp.core.files.listing import Listing, total_size
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc import transfer
+from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host
-from ec2ddp.node.files import remote
-from ec2ddp.node.files.listing import Listing, total_size
-from ec2ddp.node.files.remote import Offer
-from ec2ddp.node.paths import Root
 from ec2ddp.remote.session import Session
 
 # Below this, in all, sending to each node beats passing it on between them.
@@ -30,7 +30,7 @@ def distribute(
 
         def upload(node: Host) -> None:
             with session.agent(node).talking() as wire:
-                arrived = remote.upload(wire, str(folder), wants[node], to, on_bytes=progress.advance)
+                arrived = transfer.upload(wire, str(folder), wants[node], to, on_bytes=progress.advance)
             if missing := wants[node].keys() - arrived.keys():
                 raise Ec2ddpError(f"{min(missing)} changed or vanished while it was being sent. Try again.")
 
@@ -48,20 +48,20 @@ def _spread(
     session: Session, head: Host, wants: Mapping[Host, Listing], folder: str, console: Console
 ) -> list[Host]:
     """Each node that has the files serves the next, so the copies double. Returns the nodes left out."""
-    holders: queue.Queue[Offer | None] = queue.Queue()
-    holders.put(session.call(head, remote.offer, head.address))
+    holders: queue.Queue[Endpoint | None] = queue.Queue()
+    holders.put(session.call(head, transfer.offer, head.address))
     progress = Progress(console, "Copying between nodes", sum(map(total_size, wants.values())))
 
     def pull(node: Host) -> bool:
         holder, whole = holders.get(), False
         try:
             whole = holder is not None and session.call(
-                node, remote.pull, holder, folder, wants[node], folder
+                node, transfer.pull, holder, folder, wants[node], folder
             )
         finally:
             holders.put(holder if whole else None)
         if whole:
-            holders.put(session.call(node, remote.offer, node.address))
+            holders.put(session.call(node, transfer.offer, node.address))
             progress.advance(total_size(wants[node]))
         return whole
 

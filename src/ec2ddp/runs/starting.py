@@ -1,31 +1,51 @@
-"""Starting a job's runs: resolve it, and then deploy it and begin at once, or put it in the queue."""
+"""Starts a job's runs, or resumes ended ones: at once, or by way of the queue."""
 
+import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ec2ddp.console import Console
-from ec2ddp.errors import SettingError, UnreachableError
+from ec2ddp.core import parallel
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.plan import Attempt, Plan
+from ec2ddp.core.run.queue import Ticket
+from ec2ddp.errors import Ec2ddpError, SettingError, UnreachableError
 from ec2ddp.model.cost import times
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node import parallel
+from ec2ddp.node.agent import run_calls
+from ec2ddp.node.attempts import (
+    AttemptChanges,
+    Nodes,
+    begin_attempt,
+    describe_attempt,
+    next_attempt,
+    probe_nodes,
+)
 from ec2ddp.node.environment.container import check_image
 from ec2ddp.node.planning import planner
-from ec2ddp.node.planning.job import ResolvedJob
-from ec2ddp.node.planning.plan import Attempt, Plan
 from ec2ddp.node.planning.planner import NodeFacts
-from ec2ddp.node.runs import goodput
-from ec2ddp.node.runs.attempts import Nodes, begin_attempt, describe_attempt, probe_nodes
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.supervisor.tickets import Ticket
+from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import deploying, pushing, querying, queueing
-from ec2ddp.runs.head_start import HeadStart
+from ec2ddp.runs.deploying import HeadStart
+from ec2ddp.runs.following import tail_offsets
 from ec2ddp.runs.origins import named_origin, with_origin
 from ec2ddp.runs.registries import login_for
-from ec2ddp.runs.resolving import check_for_cluster, check_runnable, files_of, resolve, secrets_of
+from ec2ddp.runs.resolving import (
+    check_for_cluster,
+    check_runnable,
+    files_of,
+    resolve,
+    secret_values,
+    secrets_of,
+)
 from ec2ddp.runs.shell_jobs import warn_if_alone
 from ec2ddp.runs.storing import equip, store_at, store_data
-from ec2ddp.runs.variants import variants
+from ec2ddp.runs.sweep import variants
 from ec2ddp.settings.job import Job
 
 MAX_ANNOUNCED = 10
@@ -33,11 +53,11 @@ MAX_ANNOUNCED = 10
 
 def look_at_nodes(session: Session, job: ResolvedJob, console: Console) -> tuple[Nodes, int]:
     """What the nodes that the job may use are like, and how many GPUs each has."""
-    cluster, crew = session.open().cluster, session.crew()
+    cluster, client = session.open().cluster, session.node_client()
     hosts = cluster.nodes[: 1 if job.head_only and not job.gpus_per_run else None]
     found, errors = session.each_that_answers(
         [host for host in hosts if host.state == "running" or not cluster.unattended],
-        lambda host: probe_nodes(crew, [host.name], *job.interpreter)[host.name],
+        lambda host: probe_nodes(client, [host.name], *job.interpreter)[host.name],
     )
     for error in errors.values():
         if not (cluster.unattended and isinstance(error, UnreachableError)):
@@ -46,7 +66,7 @@ def look_at_nodes(session: Session, job: ResolvedJob, console: Console) -> tuple
         return {hosts[0].name: NodeFacts("python", None, None, "", [], None, None, 0, [])}, cluster.gpus or 0
     for warning in planner.check_nodes(job, nodes):
         console.warn(warning)
-    return nodes, planner.gpus_per_node(job, nodes, crew.roster)
+    return nodes, planner.gpus_per_node(job, nodes, client.roster)
 
 
 def _first_attempts(
@@ -55,7 +75,7 @@ def _first_attempts(
     """Also returns each run's share of a node's GPUs, if it is not to have them all."""
     environment = check_for_cluster(job, console)
     nodes, gpus = look_at_nodes(session, resolve(job, environment), console)
-    cluster, roster = session.cluster, session.crew(store_at(session)).roster
+    cluster, roster = session.cluster, session.node_client(store_at(session)).roster
     size, share, hourly_usd = 1 if job.head_only else len(cluster.nodes), None, cluster.hourly_usd
     if job.gpus_per_run:
         size, share = queueing.share_of(job.gpus_per_run, gpus, size)
@@ -139,7 +159,7 @@ def start(
         equip(session, attempt.store, hosts, console)
         attempt = with_origin(session.disk_of(hosts[0]), attempt, job, named, known, console)
         begin_attempt(
-            session.crew(),
+            session.node_client(),
             attempt,
             nodes,
             secrets_of(attempt.job, session.profile),
@@ -214,3 +234,54 @@ def _give_data(session: Session, job: Job, console: Console) -> dict[str, str]:
 
 def _with_data(attempt: Attempt, stored: dict[str, str]) -> Attempt:
     return replace(attempt, job=replace(attempt.job, downloads={**attempt.job.downloads, **stored}))
+
+
+def resume(
+    session: Session, runs: Sequence[RunInfo], changes: AttemptChanges, console: Console
+) -> dict[str, dict[str, int]]:
+    """The runs are of one job. Returns, for each, where its nodes' logs stood."""
+    cluster, at = session.open().cluster, store_at(session)
+    equip(session, at, cluster.nodes, console)
+    plan, [run, *others] = queueing.plan_of(session, runs[0]), runs
+    job, has_queue = plan.job, session.call(cluster.door, queue_calls.has_work)
+    if not (others or has_queue or job.gpus_per_run or job.notify or cluster.is_supervised):
+        begun = next_attempt(
+            session.node_client(at), run, changes, lambda job: secrets_of(job, session.profile), console
+        )
+        announce(begun.run, job, "started", console)
+        return {run.id: begun.offsets}
+    share = None
+    if job.gpus_per_run:
+        gpus = look_at_nodes(session, job, console)[1]
+        share = queueing.share_of(job.gpus_per_run, gpus, len(cluster.nodes))[1]
+    ticket = Ticket(run, share=share, args=changes.args, gap=changes.gap)
+    # One that has begun goes back to its nodes, which have its log and outputs.
+    tickets = [replace(ticket, about=one, is_pinned=bool(one.attempts or not share)) for one in runs]
+    offsets = {one.id: tail_offsets(session, one, 0, None) for one in runs if one.attempts}
+    with queueing.holding(session):
+        queueing.hand_over(session, tickets, job, is_first=not others)
+    for one in runs[:MAX_ANNOUNCED]:
+        announce(one, job, "queued", console)
+    return offsets
+
+
+def run_setup_only(session: Session, run: RunInfo, job: ResolvedJob, project: str, console: Console) -> None:
+    if not (job.setup_digest or job.downloads):
+        return
+    client, host = session.node_client(), session.cluster.door
+    nodes = probe_nodes(client, [host.name], *job.interpreter)
+    run = RunInfo(f"setup-{os.urandom(4).hex()}", run.name, run.cluster, "queued", 1, 1, run.created)
+    idle = replace(job, launch_with="command", command="true", args=(), wrapper=(), checkpoint_path=None)
+    idle = replace(idle, resume_args=(), restarts=0, hang_timeout_s=None)
+    begin_attempt(
+        client, describe_attempt(client.roster, run, idle), nodes, secret_values(job.secret), project
+    )
+    try:
+        with session.agent(host).talking() as wire:
+            reading = begin_call(wire, run_calls.read_log, run.id, 0, True)
+            ended = reading.result(lambda lines: console.say(lines.decode(errors="replace").rstrip("\n")))
+    finally:
+        session.call(host, run_calls.stop_runs, [run.id])
+        session.call(host, run_calls.delete_run, run.id)
+    if not ended or ended.state != "succeeded":
+        raise Ec2ddpError(f"The project could not be set up, so nothing was queued. {ended and ended.reason}")

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ec2ddp.console import Console, Progress
+from ec2ddp.core.codec import encode
+from ec2ddp.core.files.listing import Listing, total_size
+from ec2ddp.core.rpc.streaming import Sources
+from ec2ddp.core.run.roster import StoreAt
+from ec2ddp.core.store.pool import missing_from_pool, put_in_pool
+from ec2ddp.core.store.protocol import Store
 from ec2ddp.model.cluster import Host, metadata_url
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.codec import encode
 from ec2ddp.node.environment.downloads import IN_STORE
-from ec2ddp.node.files.listing import Listing, total_size
-from ec2ddp.node.files.streaming import Sources
-from ec2ddp.node.store.pool import missing_from_pool, put_in_pool
-from ec2ddp.node.store.protocol import Store, StoreAt
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.libraries import install, library_files
 from ec2ddp.runs.pushing import following_links

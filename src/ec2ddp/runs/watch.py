@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
+from ec2ddp.core import parallel
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
 from ec2ddp.model.cluster import Cluster, Host
-from ec2ddp.node import parallel
-from ec2ddp.node.machine.metric_files import MetricFile, list_metric_files
-from ec2ddp.node.machine.samples import Sample, take_sample
-from ec2ddp.node.runs import queries
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.node.agent import run_calls
+from ec2ddp.node.agent.metric_files import MetricFile, list_metric_files
+from ec2ddp.node.agent.samples import Sample, take_sample
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
 from ec2ddp.runs.metrics.copying import SEARCH_S, read_part
@@ -120,7 +120,7 @@ class _Sampler:
 
     def _answer(self, node: Host) -> _Answer:
         try:
-            known = querying.merged(self._session.call(node, queries.list_runs))
+            known = querying.merged(self._session.call(node, run_calls.list_runs))
             run = _current(known)
             sample = self._session.call(node, take_sample, node.address, run.id if run else None)
             if run and not sample.losses and self._may_have_loss(node, run):

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.model.units import count
-from ec2ddp.node.batch.gathering import read_nodefile
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.node.batch.start_agents import read_nodefile
 from ec2ddp.schedulers import records, submitting
 from ec2ddp.schedulers.discovery import NoSchedulerError, discover, named
 from ec2ddp.schedulers.login import Login

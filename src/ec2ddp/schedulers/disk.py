@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ec2ddp import state
+from ec2ddp.core.rpc import openssh
+from ec2ddp.core.rpc.bootstrap import Agent, ProcessStream, agent_command
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import HostError, UnreachableError
 from ec2ddp.model.cluster import Cluster, Host
-from ec2ddp.node.batch.order import COMMON, Folder
+from ec2ddp.node.batch.run_folder import COMMON, RunFolder
 from ec2ddp.node.planning import shell
-from ec2ddp.node.rpc import openssh
-from ec2ddp.node.rpc.bootstrap import Agent, ProcessStream, agent_command
-from ec2ddp.node.rpc.wire import Wire
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.remote.session import Session
-from ec2ddp.remote.transports.as_subprocess import AsSubprocess
+from ec2ddp.remote.transports import AsSubprocess
 from ec2ddp.schedulers.login import Login
 from ec2ddp.schedulers.records import batch
 from ec2ddp.schedulers.software import finding_python
@@ -90,4 +90,6 @@ def session_of(run: RunInfo) -> Session:
     """Its hosts are the run's nodes."""
     job = batch(run)
     disk = Disk(Login(job.login), posixpath.dirname(job.folder), job.activation)
-    return disk.session(run.cluster, [Folder(job.folder).node(rank).root.path for rank in range(run.nodes)])
+    return disk.session(
+        run.cluster, [RunFolder(job.folder).node(rank).root.path for rank in range(run.nodes)]
+    )

@@ -9,9 +9,9 @@ import tempfile
 import time
 from collections.abc import Callable, Container, Sequence
 
+from ec2ddp.core.rpc import openssh
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError
 from ec2ddp.node.planning import shell
-from ec2ddp.node.rpc import openssh
 
 # Long enough to type a one-time code.
 COMMAND_WAIT_S = 180

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import HostError, UnreachableError
 from ec2ddp.node.planning import shell
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.schedulers.login import Login
 from ec2ddp.schedulers.scheduler import Node, Queue, QueuedJob
 from ec2ddp.settings.resources import Resources

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ec2ddp import state
+from ec2ddp.core.files.documents import Document, Format
+from ec2ddp.core.run.info import BatchJob, RunInfo
 from ec2ddp.errors import DamagedError
-from ec2ddp.node.files.documents import Document, Format
-from ec2ddp.node.runs.info import BatchJob, RunInfo
 
 
 def _as_run(old: Document) -> Document:

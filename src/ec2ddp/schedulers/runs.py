@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.rpc.transfer import list_folder, remove
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
 from ec2ddp.model.units import count
-from ec2ddp.node.batch import first_release, viewing
-from ec2ddp.node.batch.order import Folder
-from ec2ddp.node.batch.viewing import Report
-from ec2ddp.node.files.remote import list_folder, remove
+from ec2ddp.node.attempts import AttemptChanges
+from ec2ddp.node.batch import format1, login_calls
+from ec2ddp.node.batch.login_calls import FolderStatus
+from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.output.logbook import of_rank
 from ec2ddp.node.output.progress_bars import Bars, thinned_log
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.runs.attempts import Wishes
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, results
 from ec2ddp.runs.resolving import secrets_of
@@ -57,11 +57,11 @@ def statuses(runs: Sequence[RunInfo], console: Console | None = None) -> list[Ru
     return list(found.values())
 
 
-def _reports(session: Session, runs: Sequence[RunInfo]) -> list[Report]:
-    return session.call(session.cluster.door, viewing.report, list(runs))
+def _reports(session: Session, runs: Sequence[RunInfo]) -> list[FolderStatus]:
+    return session.call(session.cluster.door, login_calls.report, list(runs))
 
 
-def _current(run: RunInfo, report: Report) -> RunInfo:
+def _current(run: RunInfo, report: FolderStatus) -> RunInfo:
     """With the id of the job that has taken the place of the first, if one has."""
     job_id = not batch(run).in_allocation and report.notes.job_id
     return replace(run, batch=replace(batch(run), job_id=job_id)) if job_id else run
@@ -98,7 +98,7 @@ def _look(session: Session, runs: Sequence[RunInfo]) -> list[RunInfo]:
     if gone := [
         str(run.folder) for run in open_ if run.id in doubted or not (run.id in jobs or is_due[run.id])
     ]:
-        session.call(session.cluster.door, viewing.settle, gone)
+        session.call(session.cluster.door, login_calls.settle, gone)
         reports = _reports(session, runs)
     found = [
         _judged(_current(run, report), report, jobs.get(run.id), is_due[run.id])
@@ -110,13 +110,13 @@ def _look(session: Session, runs: Sequence[RunInfo]) -> list[RunInfo]:
     return found
 
 
-def _is_due(run: RunInfo, report: Report) -> bool:
+def _is_due(run: RunInfo, report: FolderStatus) -> bool:
     """Whether a job that is not listed may yet come."""
     is_new = report.awaited_s < UNLISTED_FOR_S and batch(run).scheduler != "slurm"
     return not report.is_stopped and (is_new or _current(run, report).job_id != run.job_id)
 
 
-def _judged(filed: RunInfo, report: Report, job: QueuedJob | None, is_due: bool) -> RunInfo:
+def _judged(filed: RunInfo, report: FolderStatus, job: QueuedJob | None, is_due: bool) -> RunInfo:
     run = replace(report.run or filed, batch=filed.batch, created=filed.created)
     has_ended = bool(report.notes.problem or (run.over if report.run else report.is_stopped))
     if run.state == "succeeded":
@@ -165,20 +165,22 @@ def show_logs(
     bars: dict[bytes, Bars] = {}
     with session_of(run) as session:
         door, offsets = session.cluster.door, [0] * len(nodes)
-        if session.call(door, viewing.is_of_first_release, folder) and batch(run).launcher not in (
+        if session.call(door, login_calls.is_of_first_release, folder) and batch(run).launcher not in (
             "direct",
             "mpirun",
         ):
             rank = None  # A node's ranks shared one log.
         if tail is not None:
-            offsets = session.call(door, viewing.find_tails, folder, nodes, tail, rank)
+            offsets = session.call(door, login_calls.find_tails, folder, nodes, tail, rank)
 
         def show(lines: bytes) -> None:
             console.output(thinned_log(lines if rank is None else of_rank(lines, rank), bars))
 
         for run in following(session, run):  # noqa: B020
             with session.agent(door).talking() as wire:
-                offsets = begin_call(wire, viewing.read_logs, folder, nodes, offsets, run.over).result(show)
+                offsets = begin_call(wire, login_calls.read_logs, folder, nodes, offsets, run.over).result(
+                    show
+                )
             if run.over or not follow:
                 break
             if (
@@ -191,7 +193,7 @@ def show_logs(
             run.over
             and run.state != "succeeded"
             and not run.tail
-            and (said := session.call(door, viewing.remarks, folder))
+            and (said := session.call(door, login_calls.remarks, folder))
         ):
             console.say(said)
     return run
@@ -201,7 +203,7 @@ def stop(runs: Sequence[RunInfo], console: Console) -> None:
     for group in _by_cluster(runs):
         with session_of(group[0]) as session:
             live = left = [run for run in _look(session, group) if run.active]
-            session.call(session.cluster.door, viewing.stop, [str(run.folder) for run in live], True)
+            session.call(session.cluster.door, login_calls.stop, [str(run.folder) for run in live], True)
             cancel([run for run in live if not batch(run).in_allocation])
             give_up_at = time.monotonic() + STOP_WAIT_S
             while (
@@ -221,7 +223,7 @@ def mark_stopped(runs: Sequence[RunInfo]) -> None:
     """Before their jobs are cancelled, to tell that from a time limit."""
     for group in _by_cluster(runs):
         with session_of(group[0]) as session:
-            session.call(session.cluster.door, viewing.stop, [str(run.folder) for run in group], False)
+            session.call(session.cluster.door, login_calls.stop, [str(run.folder) for run in group], False)
 
 
 def cancel(runs: Sequence[RunInfo]) -> None:
@@ -237,19 +239,19 @@ def cancel(runs: Sequence[RunInfo]) -> None:
                 raise
 
 
-def resume(run: RunInfo, wishes: Wishes) -> RunInfo:
+def resume(run: RunInfo, changes: AttemptChanges) -> RunInfo:
     """Its own script is submitted again."""
     job = batch(run)
     with session_of(run) as session:
         door = session.cluster.door
-        if job.in_allocation or session.call(door, viewing.is_of_first_release, job.folder):
+        if job.in_allocation or session.call(door, login_calls.is_of_first_release, job.folder):
             raise UsageError(f"{run.id} has no script to queue again. Use `ec2ddp submit --from {run.id}`.")
-        secrets = secrets_of(session.call(door, viewing.read_order, job.folder).job, None)
-        session.call(door, viewing.ask_again, job.folder, wishes, secrets)
+        secrets = secrets_of(session.call(door, login_calls.read_spec, job.folder).job, None)
+        session.call(door, login_calls.ask_again, job.folder, changes, secrets)
         try:
             return submitting.queue(run, named(job.scheduler), Login(job.login, hidden=secrets), is_new=False)
         except HostError:
-            session.call(door, remove, job.folder, [os.path.basename(Folder(job.folder).wishes)])
+            session.call(door, remove, job.folder, [os.path.basename(RunFolder(job.folder).resume_file)])
             raise
 
 
@@ -261,8 +263,8 @@ def fetch(run: RunInfo, to: Path, console: Console) -> Path:
     with session_of(run) as session:
         [run], door = _look(session, [run]), session.cluster.door
         disk, names = session.disk_of(door), ["job.out"]
-        if session.call(door, viewing.is_of_first_release, folder):
-            target, outputs = results.begin(to, run), session.call(door, first_release.list_outputs, folder)
+        if session.call(door, login_calls.is_of_first_release, folder):
+            target, outputs = results.begin(to, run), session.call(door, format1.list_outputs, folder)
             disk.get(f"{folder}/work", outputs, str(target / "node0"))
             names += [f"node{rank}.log" for rank in range(run.nodes)]
         else:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.schedulers.login import Login
 from ec2ddp.settings.resources import Resources
 

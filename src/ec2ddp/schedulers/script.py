@@ -7,14 +7,14 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from ec2ddp.core.run.info import BatchJob
 from ec2ddp.errors import SettingError
 from ec2ddp.model.units import parse_duration
-from ec2ddp.node.batch.order import ORDER, Order
+from ec2ddp.node.batch.run_folder import BATCH_SPEC, BatchSpec
 from ec2ddp.node.planning import planner, shell
-from ec2ddp.node.runs.info import BatchJob
 from ec2ddp.runs.deploying import project_key
 from ec2ddp.runs.resolving import resolve
-from ec2ddp.runs.variants import Variant
+from ec2ddp.runs.sweep import Variant
 from ec2ddp.schedulers.login import quote_path
 from ec2ddp.schedulers.scheduler import Scheduler
 from ec2ddp.schedulers.software import Software, finding_python
@@ -56,7 +56,9 @@ def check(job: Job, resources: Resources, scheduler: Scheduler) -> None:
             raise SettingError(key, problem)
 
 
-def order_of(variant: Variant, name: str, resources: Resources, software: Software, batch: BatchJob) -> Order:
+def order_of(
+    variant: Variant, name: str, resources: Resources, software: Software, batch: BatchJob
+) -> BatchSpec:
     job, image = variant.job, resources.image
     entering = image and _APPTAINER.format(quote_path(resources.workdir), quote_path(image))
     resolved = replace(
@@ -69,7 +71,7 @@ def order_of(variant: Variant, name: str, resources: Resources, software: Softwa
     if batch.scheduler != "slurm" and nproc > 1:  # PBS gives each rank as many threads as the node has CPUs.
         resolved = replace(resolved, env={"OMP_NUM_THREADS": "1", **resolved.env})
     raw = " ".join(resources.directive)
-    return Order(
+    return BatchSpec(
         replace(variant.run(name), nodes=resources.nodes, nproc=nproc, batch=batch),
         resolved,
         project_key(job.folder),
@@ -99,12 +101,12 @@ def _container_flags(resources: Resources) -> list[str]:
     )
 
 
-def build(order: Order, directives: list[str], workdir: str, code: str, python: str | None) -> str:
+def build(order: BatchSpec, directives: list[str], workdir: str, code: str, python: str | None) -> str:
     """`code` is the folder that holds ec2ddp's package, and `python` the interpreter to try first."""
     assert order.about.batch
     job = order.about.batch
     shown = replace(order, about=replace(order.about, created=0, batch=replace(job, activation=None)))
-    parts = {"format": ORDER.version, **_without_defaults(shown)}
+    parts = {"format": BATCH_SPEC.version, **_without_defaults(shown)}
     lines = [
         "#!/bin/bash",
         *directives,

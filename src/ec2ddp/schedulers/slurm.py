@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostError
 from ec2ddp.node.planning import shell
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.schedulers.login import Login
 from ec2ddp.schedulers.scheduler import Node, Queue, QueuedJob
 from ec2ddp.settings.resources import Resources

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import ec2ddp
 from ec2ddp.console import Console
+from ec2ddp.core.rpc.bootstrap import code_folder
+from ec2ddp.core.run.info import BatchJob, RunInfo
+from ec2ddp.core.run.job import WEBHOOK
 from ec2ddp.errors import HostError, SettingError, UnreachableError
 from ec2ddp.model.units import count
-from ec2ddp.node.batch import preparing
-from ec2ddp.node.batch.order import COMMON, Folder, Order
+from ec2ddp.node.batch import layout
+from ec2ddp.node.batch.run_folder import COMMON, BatchSpec, RunFolder
 from ec2ddp.node.planning import shell
-from ec2ddp.node.planning.job import WEBHOOK
-from ec2ddp.node.rpc.bootstrap import code_folder
-from ec2ddp.node.runs.info import BatchJob, RunInfo
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import deploying, origins, pushing, saves
-from ec2ddp.runs.rehearsing import rehearse
 from ec2ddp.runs.resolving import announce_choices, check_runnable, files_of, secrets_of
 from ec2ddp.runs.shell_jobs import warn_if_alone
-from ec2ddp.runs.variants import variants
+from ec2ddp.runs.starting import run_setup_only
+from ec2ddp.runs.sweep import variants
 from ec2ddp.schedulers import records, script, software
 from ec2ddp.schedulers.discovery import NoSchedulerError, discover, named
 from ec2ddp.schedulers.disk import Disk, session_of
@@ -42,9 +42,9 @@ class Planned:
     resources: Resources
     scheduler: Scheduler
     software: Software
-    orders: Sequence[Order]
+    orders: Sequence[BatchSpec]
 
-    def script(self, order: Order, is_filed: bool = True) -> str:
+    def script(self, order: BatchSpec, is_filed: bool = True) -> str:
         """One that is not filed has ec2ddp's own installation for its code, where the nodes can see that."""
         resources, job = self.resources, records.batch(order.about)
         directives = [] if job.in_allocation else self.scheduler.directives(order.about, resources)
@@ -162,8 +162,8 @@ def filed_runs(
         secrets_of(first.job, None) if with_secrets else {},
     )
     with disk.session(first.about.cluster, [""]) as session:
-        workdir = session.call(session.cluster.door, preparing.claim_workdir, planned.resources.workdir)
-        root = Folder(f"{workdir}/-").common(first.project)
+        workdir = session.call(session.cluster.door, layout.claim_workdir, planned.resources.workdir)
+        root = RunFolder(f"{workdir}/-").common(first.project)
         session = disk.session(first.about.cluster, [root.path])
         with deploying.deploy_lock(session, project, console), _origin(origin, workdir, console) as origin:
             deploying.deploy(session, session.cluster.nodes, project, console, login.label)
@@ -171,12 +171,10 @@ def filed_runs(
                 pushing.push(session, source, destination.rstrip("/"), console)
             _set_up(planned, session, login, root.code(first.project), console)
             for order in planned.orders:
-                folder = Folder(f"{workdir}/{order.about.id}")
+                folder = RunFolder(f"{workdir}/{order.about.id}")
                 order = replace(order, origin=origin.id if isinstance(origin, RunInfo) else None)
                 text = planned.script(order)
-                session.call(
-                    session.cluster.door, preparing.file_run, folder.path, first.project, text, secrets
-                )
+                session.call(session.cluster.door, layout.file_run, folder.path, first.project, text, secrets)
                 if isinstance(origin, Path):
                     head = disk.session(order.about.cluster, [folder.node(0).root.path])
                     saves.give_save(head.disk_of(head.cluster.door), origin, job, folder.id, console)
@@ -190,7 +188,7 @@ def _set_up(planned: Planned, session: Session, login: Login, code: str, console
         steps = f"exec 2>&1; {enter} && {{ {chosen.conda_update}; }}"
         login.run(steps, "conda failed. The cause is above.", b"", console.say, software.INSTALL_WAIT_S)
     job = replace(first.job, activate=chosen.activation and f"{enter} && {chosen.activation}")
-    rehearse(session, first.about, job, first.project, console)
+    run_setup_only(session, first.about, job, first.project, console)
 
 
 @contextlib.contextmanager

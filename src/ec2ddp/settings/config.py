@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ec2ddp import bundled
+from ec2ddp.core.files.documents import Document, Format
 from ec2ddp.errors import Ec2ddpError, SettingError, UsageError
-from ec2ddp.node.files.documents import Document, Format
 from ec2ddp.settings.cluster import ClusterSpec, Target
 from ec2ddp.settings.fields import Settings, from_text
 from ec2ddp.settings.job import Job

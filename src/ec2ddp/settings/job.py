@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ec2ddp import bundled
+from ec2ddp.core.run.job import PLACEHOLDER, WEBHOOK, rank_template
 from ec2ddp.errors import SettingError
 from ec2ddp.model.units import parse_duration
-from ec2ddp.node.planning.job import PLACEHOLDER, WEBHOOK, rank_template
 from ec2ddp.settings.fields import Settings, between, one_of, setting, shaped, unless_empty
 from ec2ddp.settings.trainers import TRAINERS, Trainer
 

@@ -244,7 +244,7 @@ def test_the_oldest_python_runs_it_all_and_an_older_one_is_passed_over(cluster, 
     finally:
         for file in files:
             file.unlink()
-    assert set((cluster.shared / "used").read_text().split()) == {"batch.head", "rpc.agent"}
+    assert set((cluster.shared / "used").read_text().split()) == {"batch.head", "agent.main"}
 
 
 @on("slurm")

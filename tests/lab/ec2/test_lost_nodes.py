@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ec2ddp.node.rpc.wire import SILENCE_S
+from ec2ddp.core.rpc.wire import SILENCE_S
 from tests.lab.ec2.clusters import launches, status, up, work
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, copy_jobs, read_until

@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Change, OnDoor, Replacer
 from ec2ddp.console import Console
+from ec2ddp.core.files.documents import write_text
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.model.cluster import Cluster, Host, node_name
 from ec2ddp.model.guests import Guest
 from ec2ddp.model.units import count
-from ec2ddp.node.files.documents import write_text
 from ec2ddp.node.machine.facts import own_address
 from ec2ddp.remote.session import Session
-from ec2ddp.runs.restoring import restore_new_nodes
+from ec2ddp.runs.pushing import restore_new_nodes
 from ec2ddp.settings.cluster import MAX_NODES, ClusterSpec
 
 MAX_LOCAL_NODES = 64
@@ -53,7 +53,7 @@ class Adopting:
         self._name, self._console = name, console
 
     def find(self) -> Cluster | None:
-        return stored.load(self._name)
+        return cluster_file.load(self._name)
 
     def admit(self) -> Cluster | None:
         return self.find()
@@ -94,7 +94,7 @@ class Adopting:
             for host in hosts:
                 self._console.say(f"{host.name}: ready at {host.address}")
             restore_new_nodes(session, self._console)
-        stored.save(session.cluster)
+        cluster_file.save(session.cluster)
         for host in removed:
             shutil.rmtree(host.root, ignore_errors=True)
         return session.cluster

@@ -10,7 +10,7 @@ import time
 from typing import Callable
 
 from ec2ddp.errors import NodeError
-from ec2ddp.node.batch.order import Folder
+from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.machine import facts
 from ec2ddp.node.runner.signals import WARNINGS
 
@@ -67,7 +67,7 @@ class Walltime:
         )
         return is_preempted or is_late or (is_wanted and not is_terminated)
 
-    def requeue(self, folder: Folder) -> str:
+    def requeue(self, folder: RunFolder) -> str:
         """Returns the id of the job that goes on. Only a manager may have PBS run the same one again."""
         # The job is signalled just now, by Slurm for this very request. Children inherit SIG_IGN.
         for number in (signal.SIGTERM, *WARNINGS):

@@ -13,15 +13,15 @@ import shlex
 import subprocess
 from typing import Callable, NamedTuple
 
+from ec2ddp.core import entry
+from ec2ddp.core.files.documents import write_json, write_text
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.run.job import REGISTRY_LOGIN
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
-from ec2ddp.node import entry
 from ec2ddp.node.environment.data_index import read_index
-from ec2ddp.node.files.documents import write_json, write_text
-from ec2ddp.node.machine import facts, processes, scratch
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.job import REGISTRY_LOGIN
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.rpc.server import Caller
+from ec2ddp.node.machine import facts, scratch
 
 START_WAIT_S, END_WAIT_S = 120, 10
 # The container lives as long as its input is open, which is as long as the runner lives.
@@ -32,7 +32,7 @@ _ENTER = 'eval "$(cat)" && exec "$@" </dev/null'
 _LOGIN_HELPER = f'#!/bin/sh\ncat >/dev/null\nprintf %s "${REGISTRY_LOGIN}"\n'
 
 
-class Image(NamedTuple):
+class PulledImage(NamedTuple):
     id: str
     # What names just this image on any node: its digest, or the id of one that no registry has.
     pinned: str
@@ -57,7 +57,7 @@ def pull_image(
     login: str | None,
     run: Callable[..., None],
     note: Callable[[str], None],
-) -> Image:
+) -> PulledImage:
     """A tag is looked up anew each time. One that only this node has, as after a build, will do too."""
     if "sha256:" in reference and (image := _inspect(reference)):
         return image
@@ -86,13 +86,13 @@ def _require_docker() -> None:
         raise NodeError("--image needs a Docker that the login user may use. Try `docker version` there.")
 
 
-def _inspect(reference: str) -> Image | None:
+def _inspect(reference: str) -> PulledImage | None:
     if not (text := facts.tool("docker", "image", "inspect", reference)):
         return None
     found, repository = json.loads(text)[0], re.sub(r"(:[^/:]*)?(@.*)?$", "", reference)
     # Docker leaves docker.io/library/ out of the names that it lists.
     digests = [one for one in found.get("RepoDigests") or () if repository.endswith(one.partition("@")[0])]
-    return Image(found["Id"], digests[0] if digests else found["Id"])
+    return PulledImage(found["Id"], digests[0] if digests else found["Id"])
 
 
 def _with_login(env: dict[str, str], folder: str, login: str | None) -> dict[str, str]:
@@ -105,7 +105,7 @@ def _with_login(env: dict[str, str], folder: str, login: str | None) -> dict[str
 
 class Container:
     def __init__(
-        self, paths: RunPaths, plan: Plan, image: Image, env: dict[str, str], has_gpus: bool
+        self, paths: RunPaths, plan: Plan, image: PulledImage, env: dict[str, str], has_gpus: bool
     ) -> None:
         self._name, self._env = f"ec2ddp-{paths.id}-{plan.node}-{os.urandom(2).hex()}", env
         # With the host's processes in sight, ranks are signalled, sampled and watched as they are outside.
@@ -118,7 +118,7 @@ class Container:
         self._client, self._lifeline = entry.spawn(
             argv, env=env, stderr=subprocess.STDOUT, start_new_session=True
         )
-        processes.helpers.add(self._client.pid)
+        entry.helpers.add(self._client.pid)
         self._lifeline.settimeout(START_WAIT_S)
         said = b""
         with contextlib.suppress(OSError):

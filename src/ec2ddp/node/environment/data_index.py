@@ -7,12 +7,12 @@ import os
 import shutil
 from typing import Any, Dict
 
-from ec2ddp.node.files.copying import require_space
-from ec2ddp.node.files.documents import read_json, write_json
-from ec2ddp.node.files.listing import PARTIAL, list_path, total_size
+from ec2ddp.core.files.copying import require_space
+from ec2ddp.core.files.documents import read_json, write_json
+from ec2ddp.core.files.listing import PARTIAL, list_path, total_size
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.server import Caller
 from ec2ddp.node.machine import scratch
-from ec2ddp.node.paths import Root
-from ec2ddp.node.rpc.server import Caller
 
 # Before the URL of a folder that is there, but holds only what was pushed into it since a stop.
 WIPED = "wiped:"

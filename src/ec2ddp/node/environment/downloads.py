@@ -11,21 +11,20 @@ import subprocess
 import time
 import urllib.request
 
+from ec2ddp.core.codec import decode
+from ec2ddp.core.files.copying import discard, require_space
+from ec2ddp.core.files.documents import write_json
+from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, Listing, changed, list_path
+from ec2ddp.core.paths import Root
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.core.store.connect import open_store
+from ec2ddp.core.store.pool import get_from_pool
+from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import NodeError
-from ec2ddp.node.codec import decode
 from ec2ddp.node.environment.data_index import WIPED, read_index
-from ec2ddp.node.files.copying import discard, require_space
-from ec2ddp.node.files.documents import write_json
-from ec2ddp.node.files.listing import PARTIAL, Listing, changed, list_path
+from ec2ddp.node.environment.installers import RunCommand
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
-from ec2ddp.node.paths import Root
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.rpc.wire import CHUNK_BYTES
-from ec2ddp.node.runner.workload import Workload
-from ec2ddp.node.store.pool import get_from_pool
-from ec2ddp.node.store.protocol import Store
-from ec2ddp.node.store.reaching import open_store
 
 # Before the key of a listing of files in the store's pool.
 IN_STORE = "store:"
@@ -34,7 +33,7 @@ LISTING_WAIT_S = 600
 REPORT_EVERY_S = 10
 
 
-def pull_all(root: Root, plan: Plan, env: dict[str, str], workload: Workload, logbook: Logbook) -> None:
+def pull_all(root: Root, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook) -> None:
     """Also brings back what earlier runs had put on NVMe disks that a stop has since wiped."""
     index, fast = read_index(root), scratch.folder_of(root)
     wiped = {
@@ -54,7 +53,7 @@ def pull_all(root: Root, plan: Plan, env: dict[str, str], workload: Workload, lo
         is_own = os.path.realpath(path).startswith(f"{os.path.realpath(root.data)}/")
         real = os.path.normpath(f"{fast}/data/{destination}") if fast and is_new and is_own else path
         try:
-            _pull(root, plan, url, os.path.realpath(real) if fast else real, env, workload, logbook)
+            _pull(root, plan, url, os.path.realpath(real) if fast else real, env, run, logbook)
             if real != path:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.symlink(real, path)
@@ -68,13 +67,13 @@ def pull_all(root: Root, plan: Plan, env: dict[str, str], workload: Workload, lo
 
 
 def _pull(
-    root: Root, plan: Plan, url: str, path: str, env: dict[str, str], workload: Workload, logbook: Logbook
+    root: Root, plan: Plan, url: str, path: str, env: dict[str, str], run: RunCommand, logbook: Logbook
 ) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if url.startswith(IN_STORE) and plan.store:
         _from_store(open_store(plan.store, root), url[len(IN_STORE) :], path)
     elif url.startswith("s3://"):
-        _from_s3(url, path, env, workload)
+        _from_s3(url, path, env, run)
     else:
         _from_web(url, path, logbook)
 
@@ -86,7 +85,7 @@ def _from_store(store: Store, key: str, path: str) -> None:
         raise NodeError(f"the store lacks some of {os.path.basename(path)}. Start the run anew, with --from.")
 
 
-def _from_s3(url: str, path: str, env: dict[str, str], workload: Workload) -> None:
+def _from_s3(url: str, path: str, env: dict[str, str], run: RunCommand) -> None:
     """A URL that ends in a slash is a folder."""
     aws = shutil.which("aws", path=env["PATH"])
     if not aws:
@@ -105,7 +104,7 @@ def _from_s3(url: str, path: str, env: dict[str, str], workload: Workload) -> No
         )
     require_space(path, int(size[1]))
     argv = [aws, "s3", "sync" if is_folder else "cp", "--no-progress", url, path]
-    workload.run(argv, os.path.dirname(path), env, f"downloading {url}")
+    run(argv, os.path.dirname(path), env, f"downloading {url}")
 
 
 def _from_web(url: str, path: str, logbook: Logbook) -> None:

@@ -6,14 +6,14 @@ import glob
 import os
 import shlex
 import shutil
-from typing import Callable
+from typing import Callable, Dict, List
 
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.paths import Root
+from ec2ddp.core.run.plan import Plan, Setup
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.interpreter import CONDA_HOMES
-from ec2ddp.node.files.documents import write_text
 from ec2ddp.node.machine import facts
-from ec2ddp.node.paths import Root
-from ec2ddp.node.planning.plan import Plan, Setup
+from ec2ddp.node.machine.interpreter import CONDA_HOMES
 
 # An empty environment on top of the base one: it sees the image's torch, and never changes it.
 OVERLAY = '''
@@ -40,6 +40,8 @@ _LAUNCHERS = {
     "deepspeed": "deepspeed.launcher.runner",
 }
 _ABOUT = "import site, sys; print(sys.version_info[:2], *site.getsitepackages(), sep='\\n')"
+# Runs a command to its end: its words, folder and variables, and what to call it if it fails.
+RunCommand = Callable[[List[str], str, Dict[str, str], str], None]
 
 
 class Installer:

@@ -10,18 +10,17 @@ import re
 import shutil
 import time
 
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import copy_files, copy_tree, discard, remove_files
+from ec2ddp.core.files.documents import read_cache, read_listing, write_json
+from ec2ddp.core.files.listing import changed, list_files, signature
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
 from ec2ddp.node.environment import downloads
-from ec2ddp.node.environment.installers import Installer, has_own_torch, is_conda
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.copying import copy_files, copy_tree, discard, remove_files
-from ec2ddp.node.files.documents import read_cache, read_listing, write_json
-from ec2ddp.node.files.listing import changed, list_files, signature
+from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, is_conda
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import workspace
 
 OTHER_RUN_WAIT_S = 6 * 3600
@@ -31,7 +30,7 @@ _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 
 def prepare(
-    paths: RunPaths, plan: Plan, env: dict[str, str], workload: Workload, logbook: Logbook
+    paths: RunPaths, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook
 ) -> dict[str, str]:
     """Returns the variables that the job runs with."""
     waiting = functools.partial(logbook.note, "waiting for another run's setup to end")
@@ -39,7 +38,7 @@ def prepare(
     if not lock:
         raise NodeError("another run's setup has not ended in 6 hours. Stop that run.")
     with lock:
-        downloads.pull_all(paths.root, plan, env, workload, logbook)
+        downloads.pull_all(paths.root, plan, env, run, logbook)
         workspace.link_inputs(paths, paths.root.data, plan)  # Setup may unpack it.
         if not plan.setup:
             return env
@@ -53,7 +52,7 @@ def prepare(
         if mark and not os.path.exists(mark):
             discard(f"{prefix}.done")
         if read_cache(f"{prefix}.done", object) is None:
-            _install(paths, plan, env, activated, workload, logbook)
+            _install(paths, plan, env, activated, run, logbook)
             if mark:
                 write_json(mark, True)
     if failure := read_cache(f"{prefix}/{_FAILURE}", str):
@@ -66,7 +65,7 @@ def prepare(
         activated.update(UV_PROJECT_ENVIRONMENT=prefix, UV_NO_SYNC="1")
     if env.get("LD_LIBRARY_PATH") and "LD_LIBRARY_PATH" not in plan.job.env and has_own_torch(prefix):
         activated["LD_LIBRARY_PATH"] = ":".join([*_own_libraries(prefix), env["LD_LIBRARY_PATH"]])
-    if not plan.is_guest:
+    if not plan.uses_head_folder:
         _apply_edits(paths, prefix, logbook)
     workspace.link_inputs(paths, f"{prefix}.made", plan)
     if sources := _editable_sources(prefix, paths.work):
@@ -109,7 +108,7 @@ def _install(
     plan: Plan,
     base: dict[str, str],
     activated: dict[str, str],
-    workload: Workload,
+    run: RunCommand,
     logbook: Logbook,
 ) -> None:
     assert plan.setup
@@ -120,7 +119,7 @@ def _install(
     os.makedirs(os.path.dirname(prefix), exist_ok=True)
     copy_tree(paths.work, folder)
     before = list_files(folder)
-    installer = Installer(plan, paths.root, lambda argv, env, what: workload.run(argv, folder, env, what))
+    installer = Installer(plan, paths.root, lambda argv, env, what: run(argv, folder, env, what))
     try:
         if setup.requirements:
             logbook.note(f"installing {setup.requirements}")
@@ -134,7 +133,7 @@ def _install(
         _wait_for_first_boot(logbook)
     for command in setup.commands:
         logbook.note(f"setup: {command}")
-        workload.run(["bash", "-eo", "pipefail", "-c", command], folder, activated, f"setup `{command}`")
+        run(["bash", "-eo", "pipefail", "-c", command], folder, activated, f"setup `{command}`")
     edited = set(changed(list_files(folder), before)) & set(before)
     remove_files(folder, set(before) - edited)
     write_json(f"{prefix}.done", {name: before[name] for name in edited})

@@ -8,7 +8,7 @@ import os
 import re
 from typing import Mapping
 
-from ec2ddp.node.files.documents import read_cache
+from ec2ddp.core.files.documents import read_cache
 
 DEVICES = "/sys/class/infiniband"
 LOG_BYTES = 1 << 20

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from ec2ddp.node.rpc.server import Caller
+from ec2ddp.core.rpc.server import Caller
 
 TOOL_WAIT_S = 20
 UNREAL_INTERFACES = ("lo", "docker", "virbr", "br-")

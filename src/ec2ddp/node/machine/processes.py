@@ -13,12 +13,12 @@ import threading
 import time
 from typing import Iterable, NamedTuple
 
+from ec2ddp.core import entry
+
 MARKER = "EC2DDP_RUN_FOLDER"
 KILL_WAIT_S = 5
 # Some programs try to close every descriptor that could exist.
 MAX_OPEN_FILES = 1 << 20
-# The runner's own children, such as its ssh to the store, which are no part of the job.
-helpers: set[int] = set()
 REAP_EVERY_S = 30
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -91,7 +91,7 @@ def of_run(run_folder: str, ancestor: int | None = None) -> set[int]:
     """Processes that carry the run's marker or descend from `ancestor`, and all below them."""
     parents = {pid: entry.parent for pid, entry in _table().items() if not entry.dead}
     found = {pid for pid, parent in parents.items() if parent == ancestor or _is_marked(pid, run_folder)}
-    found -= helpers
+    found -= entry.helpers
     while True:
         children = {pid for pid, parent in parents.items() if parent in found} - found
         if not children:

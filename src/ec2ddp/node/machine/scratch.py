@@ -10,9 +10,9 @@ import sys
 import time
 from typing import Callable
 
-from ec2ddp.node.files import locks
+from ec2ddp.core.files import locks
+from ec2ddp.core.paths import Root
 from ec2ddp.node.machine import facts
-from ec2ddp.node.paths import Root
 
 # A service of the Deep Learning AMI joins the disks and mounts them here, some time after each boot.
 MOUNT = "/opt/dlami/nvme"

@@ -8,7 +8,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from ec2ddp.node.runs.outcomes import Exit, Outcome
+from ec2ddp.core.run.outcomes import Exit, Outcome
 
 TAIL_LINES = 25
 NAMED_NODES = 8

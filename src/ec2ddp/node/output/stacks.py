@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
-from ec2ddp.node.runs.outcomes import Outcome
+from ec2ddp.core.run.outcomes import Outcome
 
 SHOWN_FRAMES = 12
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)

@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Mapping
 
+from ec2ddp.core.run.job import PLACEHOLDER, SLOT, ResolvedJob, rank_template
+from ec2ddp.core.run.plan import Process
 from ec2ddp.node.planning import shell
-from ec2ddp.node.planning.job import PLACEHOLDER, SLOT, ResolvedJob, rank_template
-from ec2ddp.node.planning.plan import Process
 from ec2ddp.node.planning.shell import Expr, Word
 
 

@@ -8,12 +8,12 @@ import shlex
 from dataclasses import fields, replace
 from typing import NamedTuple
 
+from ec2ddp.core.paths import Root
+from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.plan import Attempt, Plan, Process, Setup
+from ec2ddp.core.run.roster import Roster
 from ec2ddp.errors import Ec2ddpError, HostError
-from ec2ddp.node.paths import Root
 from ec2ddp.node.planning import launch, shell
-from ec2ddp.node.planning.job import ResolvedJob
-from ec2ddp.node.planning.plan import Attempt, Plan, Process, Setup
-from ec2ddp.node.planning.roster import Roster
 
 
 class NodeFacts(NamedTuple):

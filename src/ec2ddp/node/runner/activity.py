@@ -9,14 +9,14 @@ import signal
 import threading
 import time
 
-from ec2ddp.node.environment.sync_module import sync_module
-from ec2ddp.node.files.documents import write_text
-from ec2ddp.node.files.listing import Listing, list_files
+from ec2ddp.core.entry import sync_module
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.listing import Listing, list_files
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.machine import processes
 from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack, frames_of
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
 from ec2ddp.node.runner.workload import Workload
 
 ANSWER_WAIT_S = 1

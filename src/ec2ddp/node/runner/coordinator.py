@@ -9,17 +9,19 @@ import threading
 import time
 from typing import TYPE_CHECKING, Callable, List, Mapping, TypeVar
 
-from ec2ddp.node.codec import declared, decode
+from ec2ddp.core.codec import declared, decode
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.outcomes import Exit, Outcome, blocked, broken, failed, stopped, vanished
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.output.first_error import first_real_error
 from ec2ddp.node.output.stacks import hung
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.rpc.server import Request
-from ec2ddp.node.rpc.wire import Wire
-from ec2ddp.node.runner.follower import BEAT_S, Order, Report
+from ec2ddp.node.runner.follower import BEAT_S
+from ec2ddp.node.runner.messages import StepOrder, StepReport
 from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, STOP_GRACE_S, Steps
-from ec2ddp.node.runs import goodput, records
-from ec2ddp.node.runs.outcomes import Exit, Outcome, blocked, broken, failed, stopped, vanished
+from ec2ddp.node.runs import records
 
 JOIN_WAIT_S = 7
 # Each node's plan has to cross the laptop's uplink first.
@@ -47,7 +49,7 @@ class _Ended(Exception):
 class Coordinator:
     def __init__(self, paths: RunPaths, plan: Plan, note: Callable[[str], None]) -> None:
         self._paths, self._plan, self._note = paths, plan, note
-        self._reports: queue.Queue[tuple[str, Report]] = queue.Queue()
+        self._reports: queue.Queue[tuple[str, StepReport]] = queue.Queue()
         self._wires: dict[str, Wire] = {}
         self._quiet_s: dict[str, float] = {}
         self._first_to_fail: str | None = None
@@ -56,16 +58,16 @@ class Coordinator:
     def attend(self, node: str, wire: Wire) -> None:
         """Listen to one node until its connection ends."""
         self._wires[node] = wire
-        self._reports.put((node, Report("join")))
+        self._reports.put((node, StepReport("join")))
         with contextlib.suppress(OSError):
             while True:
-                report = wire.receive(Report)
+                report = wire.receive(StepReport)
                 if report.event == "beat":
                     self._quiet_s[node] = report.quiet_s
                 else:
                     self._reports.put((node, report))
         del self._wires[node]
-        self._reports.put((node, Report("lost")))
+        self._reports.put((node, StepReport("lost")))
 
     def start(self) -> None:
         for loop in (self._conduct, self._beat):
@@ -223,7 +225,7 @@ class Coordinator:
                 return {}
         return results
 
-    def _next_report(self, wait_s: float) -> tuple[str, Report | None]:
+    def _next_report(self, wait_s: float) -> tuple[str, StepReport | None]:
         try:
             node, report = self._reports.get(timeout=wait_s)
         except queue.Empty:
@@ -246,7 +248,7 @@ class Coordinator:
         # The head goes last, because its exit closes every connection.
         for _, wire in sorted(self._wires.items(), key=lambda item: item[0] == self._plan.node):
             with contextlib.suppress(OSError):  # A failed send also ends `attend`, which reports the loss.
-                wire.send(Order(self._order, step, outcome))
+                wire.send(StepOrder(self._order, step, outcome))
 
 
 def _first_fault(by_node: Mapping[str, list[str] | None]) -> Outcome | None:

@@ -7,10 +7,10 @@ import os
 import threading
 from typing import Callable, Iterator
 
-from ec2ddp.node import parallel
-from ec2ddp.node.files.copying import discard
+from ec2ddp.core import parallel
+from ec2ddp.core.files.copying import discard
+from ec2ddp.core.paths import RunPaths
 from ec2ddp.node.machine import efa
-from ec2ddp.node.paths import RunPaths
 from ec2ddp.node.runs import records
 
 LOOK_EVERY_S = 2

@@ -12,24 +12,24 @@ import sys
 import time
 import typing
 
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import discard
+from ec2ddp.core.files.documents import carry_ballast
+from ec2ddp.core.paths import Root, RunPaths
+from ec2ddp.core.rpc.server import StandardStreams, explain, serve, serve_methods
+from ec2ddp.core.rpc.wire import Hello, Reply, Wire, listen
+from ec2ddp.core.run.outcomes import failed
+from ec2ddp.core.run.plan import PLAN, Peer, Plan
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.interpreter import Interpreter
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.copying import discard
-from ec2ddp.node.files.documents import carry_ballast
 from ec2ddp.node.machine import processes
-from ec2ddp.node.paths import Root, RunPaths
-from ec2ddp.node.planning.plan import PLAN, Peer, Plan
+from ec2ddp.node.machine.interpreter import Interpreter
 from ec2ddp.node.planning.planner import build_plan
-from ec2ddp.node.rpc.liveness import hang_up_if_gone
-from ec2ddp.node.rpc.server import StandardStreams, explain, serve, serve_methods
-from ec2ddp.node.rpc.wire import Hello, Reply, Wire, listen
 from ec2ddp.node.runner.coordinator import Coordinator
 from ec2ddp.node.runner.follower import Follower
-from ec2ddp.node.runner.starting import Opening, Ports, Start
+from ec2ddp.node.runner.liveness import hang_up_if_gone
+from ec2ddp.node.runner.messages import Opening, Ports, Start
 from ec2ddp.node.runner.steps import LOSS_GRACE_S, Steps
 from ec2ddp.node.runs import outputs, records, workspace
-from ec2ddp.node.runs.outcomes import failed
 
 # How long a node may be out of reach. With --restarts, the user has asked for a run that holds on.
 PATIENCE_S, RESTARTS_PATIENCE_S = 8.4, 60
@@ -74,8 +74,8 @@ class Runner:
         plan, steps = self._plan, self._steps
         if self._coordinator:
             self._coordinator.start()
-        if steps.copier:
-            steps.copier.start()
+        if steps.mirror:
+            steps.mirror.start()
         try:
             head = steps.links.connect(0, "join")
             self._watch(head, plan.peers[0])
@@ -153,13 +153,13 @@ def main() -> None:
     ready.put(runner)
     with lock:
         runner.run()
-        copier, storing = steps.copier, paths.root.storing_lock(paths.id)
-        is_stored = not copier or (copier.is_awaited and copier.copy(final=True))
+        mirror, storing = steps.mirror, paths.root.storing_lock(paths.id)
+        is_stored = not mirror or (mirror.is_awaited and mirror.copy(final=True))
         # Taken before the run's own lock is let go, so that the guard never sees the node as idle.
         busy = None if is_stored else locks.acquire(storing, 0)
         discard(paths.stop, paths.lock)
-    if copier and not is_stored:
+    if mirror and not is_stored:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        copier.see_through()
+        mirror.see_through()
     if busy:
         discard(storing)

@@ -2,8 +2,8 @@
 
 import sys
 
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.rpc.wire import Hello, dial
+from ec2ddp.core.rpc.wire import Hello, dial
+from ec2ddp.core.run.plan import PLAN
 
 
 def main() -> None:

@@ -9,9 +9,9 @@ import signal
 import threading
 import time
 
-from ec2ddp.node import interrupts
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
+from ec2ddp.core import interrupts
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records
 

@@ -11,30 +11,31 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ec2ddp.node.environment.container import Container, Image, pull_image
-from ec2ddp.node.files.documents import Document, read_cache
+from ec2ddp.core.files.documents import Document, read_cache
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.client import stand_in
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.goodput import Gap
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.job import REGISTRY_LOGIN
+from ec2ddp.core.run.outcomes import Exit
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.node.environment.container import Container, PulledImage, pull_image
 from ec2ddp.node.machine import efa, gpu_health, guard, scratch
 from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.job import REGISTRY_LOGIN
-from ec2ddp.node.planning.plan import Plan
 from ec2ddp.node.planning.planner import NodeFacts, resuming, why_on_cpu
-from ec2ddp.node.rpc.client import stand_in
 from ec2ddp.node.runner.activity import Activity
 from ec2ddp.node.runner.efa_watch import watching
-from ec2ddp.node.runner.links import Links
 from ec2ddp.node.runner.signals import Signals
 from ec2ddp.node.runner.workload import Workload
-from ec2ddp.node.runs import goodput, records, workspace
-from ec2ddp.node.runs.goodput import Gap
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.runs.outcomes import Exit
+from ec2ddp.node.runs import records, workspace
+from ec2ddp.node.runs.links import Links
 
 if TYPE_CHECKING:
+    from ec2ddp.node.runner.mirror import RunMirror
     from ec2ddp.node.saves.keeper import Keeper
     from ec2ddp.node.saves.saver import Saver
-    from ec2ddp.node.store.copier import Copier
 
 FAILURE_GRACE_S = 2.5
 # Ranks that have lost a peer cannot save anything whole.
@@ -53,7 +54,7 @@ class Steps:
     ) -> None:
         self._paths, self._plan, self._node = paths, plan, node
         self._login = secrets.get(REGISTRY_LOGIN)
-        self._image: Image | None = None
+        self._image: PulledImage | None = None
         own = {name: value for name, value in secrets.items() if name in plan.job.secret}
         self._host_env, self._job_env = env, {**plan.env, **own, "EC2DDP_RUN_ID": paths.id}
         self.logbook = Logbook(paths.log, plan.node, list(own.values()))
@@ -61,7 +62,7 @@ class Steps:
         self.signals = Signals(paths, plan, self.workload)
         self.links = Links(paths, plan)
         self.keeper: Keeper | None = None
-        self.copier: Copier | None = None
+        self.mirror: RunMirror | None = None
         self._saver: Saver | None = None
         self._activity = Activity(paths, plan, self.workload, self.logbook, bool(node.gpus))
         self._old_faults: list[str] = []
@@ -71,9 +72,9 @@ class Steps:
         if plan.job.checkpoint_path:
             self._keep_saves()
         if plan.store and plan.store.host != plan.node:
-            from ec2ddp.node.store import copier
+            from ec2ddp.node.runner import mirror
 
-            self.copier = copier.Copier(paths, plan, self.logbook.note)
+            self.mirror = mirror.RunMirror(paths, plan, self.logbook.note)
 
     def _keep_saves(self) -> None:
         from ec2ddp.node.saves import keeper, saver
@@ -98,7 +99,7 @@ class Steps:
             return why
         # The guard allows a run some time past the deadline. One that needs more must begin sooner.
         needed_s = STOP_GRACE_S["deadline"] + 1.5 * sum(
-            one.took_s for one in (self._saver, self.copier) if one
+            one.took_s for one in (self._saver, self.mirror) if one
         )
         if self._plan.ephemeral and needed_s > guard.GRACE_S:
             deadline = (read_cache(guard.STATUS_FILE, Document) or {}).get("deadline") or math.inf
@@ -125,7 +126,7 @@ class Steps:
         found = gpu_health.faults(self._plan.gpus or len(self._node.gpus))
         return [fault for fault in found if fault not in self._old_faults]
 
-    def pull(self, reference: str) -> Image:
+    def pull(self, reference: str) -> PulledImage:
         paths = self._paths
         if scratch.ready(paths.root, self.logbook.note):
             scratch.take_in_docker(paths.root, self.logbook.note)
@@ -141,7 +142,7 @@ class Steps:
         if scratch.ready(paths.root, self.logbook.note) or plan.job.downloads or plan.setup:
             from ec2ddp.node.environment import setup
 
-            env = setup.prepare(paths, plan, env, self.workload, self.logbook)
+            env = setup.prepare(paths, plan, env, self.workload.run, self.logbook)
         workspace.link_inputs(paths, paths.root.data, plan)
         records.update_state(paths, linked=state.get("linked") or time.time())
         if self._image:

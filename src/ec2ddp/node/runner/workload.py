@@ -14,18 +14,18 @@ import sys
 import threading
 import time
 
+from ec2ddp.core import entry
+from ec2ddp.core.files.copying import remove_files
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.listing import CHUNK_BYTES
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.outcomes import Exit
+from ec2ddp.core.run.plan import Plan, Process
 from ec2ddp.errors import NodeError
-from ec2ddp.node import entry
 from ec2ddp.node.environment.container import Container
-from ec2ddp.node.files.copying import remove_files
-from ec2ddp.node.files.documents import write_text
 from ec2ddp.node.machine import processes
 from ec2ddp.node.output.logbook import Logbook, Source, batching_s
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan, Process
-from ec2ddp.node.rpc.wire import CHUNK_BYTES
 from ec2ddp.node.runner.ranks import find_ranks
-from ec2ddp.node.runs.outcomes import Exit
 
 # Each wake-up of the runner costs the job, so output is left to gather in its pipes and read in batches.
 # A pause is short enough that a job which writes this fast never has to wait for it.

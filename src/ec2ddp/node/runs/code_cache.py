@@ -1,4 +1,4 @@
-"""A project's latest deploy, and a spare copy of a large one, which the next run takes as its own."""
+"""A project's latest deploy, and a ready copy of a large one, which the next run takes as its own."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import os
 import shutil
 import sys
 
+from ec2ddp.core import entry
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import copy_files, copy_tree, remove_files
+from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.files.listing import PARTIAL, Listing, changed, list_files, total_size
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.server import Caller
 from ec2ddp.errors import NodeError
-from ec2ddp.node import entry
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.copying import copy_files, copy_tree, remove_files
-from ec2ddp.node.files.documents import read_cache, write_json
-from ec2ddp.node.files.listing import PARTIAL, Listing, changed, list_files, total_size
-from ec2ddp.node.paths import Root
-from ec2ddp.node.rpc.server import Caller
 
-# A spare must never be what fills the disk.
+# The next copy must never be what fills the disk.
 MAX_SHARE_OF_FREE_SPACE = 0.05
 
 
@@ -36,14 +36,14 @@ def forget_code(caller: Caller, project: str) -> None:
     shutil.rmtree(caller.root.code(project), ignore_errors=True)
 
 
-def make_spare(caller: Caller, project: str) -> None:
+def make_next_copy(caller: Caller, project: str) -> None:
     entry.in_background("runs.code_cache", caller.root.path, project)
 
 
 def claim(root: Root, project: str, listing: Listing, destination: str) -> bool:
-    """Turn the spare into a copy of the project as `listing` describes it. False if there is none to use."""
+    """Turn the ready copy into the project as `listing` describes it. False if there is none to use."""
     try:
-        os.rename(root.spare(project), destination)
+        os.rename(root.next_copy(project), destination)
         present = list_files(destination)
         remove_files(destination, present.keys() - listing.keys())
         copy_files(root.code(project), changed(listing, present), destination)
@@ -54,17 +54,17 @@ def claim(root: Root, project: str, listing: Listing, destination: str) -> bool:
 
 def make(root: Root, project: str) -> None:
     """A deploy may change the project meanwhile. That is harmless, because `claim` compares every file."""
-    code, spare = root.code(project), root.spare(project)
-    if not (lock := locks.acquire(f"{spare}.lock", 0)):
+    code, ready = root.code(project), root.next_copy(project)
+    if not (lock := locks.acquire(f"{ready}.lock", 0)):
         return
     with lock:
         room = MAX_SHARE_OF_FREE_SPACE * shutil.disk_usage(code).free
-        if os.path.exists(spare) or total_size(list_files(code)) > room:
+        if os.path.exists(ready) or total_size(list_files(code)) > room:
             return
-        draft = spare + PARTIAL
+        draft = ready + PARTIAL
         with contextlib.suppress(NodeError):
             copy_tree(code, draft)
-            os.rename(draft, spare)
+            os.rename(draft, ready)
         shutil.rmtree(draft, ignore_errors=True)
 
 

@@ -6,14 +6,14 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.copying import copy_files, require_space
-from ec2ddp.node.files.documents import read_listing, write_json
-from ec2ddp.node.files.listing import Listing, changed, list_files, list_path, total_size
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import copy_files, require_space
+from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.listing import Listing, changed, list_files, list_path, total_size
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.run.plan import PLAN
 from ec2ddp.node.machine.scratch import MOUNT
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.rpc.server import Caller
 from ec2ddp.node.runs import records
 from ec2ddp.node.runs.workspace import named_from_work, own_part, without_checkpoint, written
 
@@ -59,7 +59,7 @@ def checkpoint_place(checkpoint: str) -> str:
 
 def output_parts(paths: RunPaths, with_checkpoint: bool, through_links: bool = True) -> list[Part]:
     plan = PLAN.read_cache(paths.plan)
-    if plan and plan.is_guest:
+    if plan and plan.uses_head_folder:
         return [Part(paths.work, {}, "", {})]
     checkpoint = plan.job.checkpoint_path if plan else None
     in_work = {**written(paths), **(_written_through_links(paths) if through_links else {})}

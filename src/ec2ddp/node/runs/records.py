@@ -8,15 +8,15 @@ import threading
 from dataclasses import replace
 from typing import Any, Callable
 
+from ec2ddp.core.codec import decode
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.documents import Document, Format, read_cache, write_json
+from ec2ddp.core.paths import Root, RunPaths
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import DamagedError
-from ec2ddp.node.codec import decode
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.documents import Document, Format, read_cache, write_json
 from ec2ddp.node.machine import guard
-from ec2ddp.node.paths import Root, RunPaths
-from ec2ddp.node.planning.plan import PLAN
-from ec2ddp.node.runs import goodput
-from ec2ddp.node.runs.info import RunInfo
 
 
 def _with_vanished(state: Document) -> Document:

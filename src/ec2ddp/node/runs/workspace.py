@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ec2ddp.node.files.copying import copy_tree, require_space
-from ec2ddp.node.files.documents import read_listing, write_json
-from ec2ddp.node.files.listing import PARTIAL, Listing, changed, list_files, signature, total_size
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
+from ec2ddp.core.files.copying import copy_tree, require_space
+from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.listing import PARTIAL, Listing, changed, list_files, signature, total_size
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runs import code_cache
 
 # A shell script may build an environment of several GB in its working folder.
@@ -34,7 +34,7 @@ def link_inputs(paths: RunPaths, source: str, plan: Plan) -> None:
     """
     links: Listing = {}
     checkpoint = plan.job.checkpoint_path
-    pending = [""] if os.path.isdir(source) and not plan.is_guest else []
+    pending = [""] if os.path.isdir(source) and not plan.uses_head_folder else []
     while pending:
         prefix = pending.pop()
         for entry in list(os.scandir(os.path.join(source, prefix))):

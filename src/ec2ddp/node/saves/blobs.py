@@ -11,11 +11,11 @@ import threading
 import time
 from typing import IO, Callable
 
+from ec2ddp.core.files.copying import copy_file, discard, draft_of, room_in, stamp
+from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, Entry, signature
+from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.errors import DamagedError, NodeError
-from ec2ddp.node.files.copying import copy_file, discard, draft_of, room_in, stamp
-from ec2ddp.node.files.listing import PARTIAL, Entry, signature
-from ec2ddp.node.rpc.server import Request
-from ec2ddp.node.rpc.wire import CHUNK_BYTES, Wire
 from ec2ddp.node.saves.manifests import File
 
 WAIT_S = 3600

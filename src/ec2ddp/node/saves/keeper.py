@@ -8,26 +8,25 @@ import os
 import stat
 import threading
 import time
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Protocol
 
+from ec2ddp.core import parallel
+from ec2ddp.core.files.copying import copy_file, remove_files, require_space
+from ec2ddp.core.files.documents import read_cache, write_json, write_text
+from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, signature
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import answer
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.core.store.protocol import blobs_key
 from ec2ddp.errors import DamagedError, Ec2ddpError, NodeError
-from ec2ddp.node import parallel
-from ec2ddp.node.files.copying import copy_file, remove_files, require_space
-from ec2ddp.node.files.documents import read_cache, write_json, write_text
-from ec2ddp.node.files.listing import PARTIAL, Entry, Listing, signature
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.rpc.server import answer
-from ec2ddp.node.rpc.wire import Wire
-from ec2ddp.node.runner.links import Links
-from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records
-from ec2ddp.node.saves import blobs, earlier, laying_out, manifests
+from ec2ddp.node.runs.links import Links
+from ec2ddp.node.saves import blobs, initial_checkpoint, manifests, restore
 from ec2ddp.node.saves.manifests import SAVE, Known, Save, Saved
 from ec2ddp.node.saves.watcher import POLL_S, Look, Watcher, Written, folders_of
 from ec2ddp.node.saves.wholeness import is_deleted
-from ec2ddp.node.store.folder import Folder
-from ec2ddp.node.store.protocol import blobs_key
 
 
 class Holdings(NamedTuple):
@@ -35,13 +34,20 @@ class Holdings(NamedTuple):
     blobs: dict[str, bool]
 
 
+class JobProcesses(Protocol):
+    @property
+    def ended_well(self) -> bool: ...
+
+    def open_files(self) -> set[str] | None: ...
+
+
 class Keeper:
     def __init__(
-        self, paths: RunPaths, plan: Plan, links: Links, workload: Workload, note: Callable[[str], None]
+        self, paths: RunPaths, plan: Plan, links: Links, workload: JobProcesses, note: Callable[[str], None]
     ) -> None:
         self._paths, self._plan, self._links, self._workload, self._note = paths, plan, links, workload, note
         self._live = paths.checkpoint(str(plan.job.checkpoint_path))
-        self._own = Folder(paths.root.path)
+        self._own = LocalFolder(paths.root.path)
         self._watcher = Watcher(self._live, self._open_anywhere)
         self._lock = threading.RLock()
         self._is_first = not os.path.exists(paths.known)
@@ -71,7 +77,7 @@ class Keeper:
         Returns whether this one leaves it to another.
         """
         if self._plan.shares_work:
-            self._is_passive = self._plan.is_guest
+            self._is_passive = self._plan.uses_head_folder
         elif not os.path.realpath(self._live).startswith(os.path.realpath(self._paths.folder) + "/"):
             mark = f"{os.path.dirname(self._live)}/.{token[:8]}{PARTIAL}"
             self._is_passive = os.path.exists(mark)
@@ -101,7 +107,7 @@ class Keeper:
             if self._is_passive or (given and not self._is_first):
                 return Look([], [], ended_well=self._workload.ended_well)
             if given:
-                earlier.gather(self._paths, self._plan)
+                initial_checkpoint.gather(self._paths, self._plan)
                 self._watcher.reset()
             known = {self._name(path): saved.entry for path, saved in self._known.items()}
             look = self._watcher.look(known, self._workload.ended_well)
@@ -126,7 +132,7 @@ class Keeper:
     def agree(self, kept: list[Save], deleted: list[str]) -> None:
         """The first of `kept` is the run's newest save from now on."""
         with self._lock:
-            if self._plan.is_guest:
+            if self._plan.uses_head_folder:
                 return
             self._own.write(kept[0].key, SAVE.dumps(kept[0]))
             manifests.collect(self._own, self._paths.id, kept)
@@ -155,7 +161,7 @@ class Keeper:
 
     def collect_blobs(self, save: Save, holders: dict[str, list[int]]) -> None:
         """Each blob goes round the ring of nodes from one that has it, or else from the store."""
-        if self._plan.is_guest:
+        if self._plan.uses_head_folder:
             return
         rank, size = self._plan.node_rank, len(self._plan.peers)
         self._abandoned.clear()
@@ -198,7 +204,7 @@ class Keeper:
         with self._lock:
             try:
                 if not self._is_passive:
-                    laying_out.lay_out(self._paths, self._plan, save, self._known, self._note)
+                    restore.lay_out(self._paths, self._plan, save, self._known, self._note)
             except DamagedError as damage:
                 return str(damage)
             finally:
@@ -214,7 +220,7 @@ class Keeper:
             was_watching, self._is_watching, self._is_passive = self._is_watching, False, True
             if was_watching and not succeeded:
                 newest = next(iter(manifests.read_saves(self._own, self._paths.id)), None)
-                laying_out.lay_out(self._paths, self._plan, newest, self._known, self._note, own_part=True)
+                restore.lay_out(self._paths, self._plan, newest, self._known, self._note, own_part=True)
 
     def _name(self, path: str) -> str:
         return os.path.basename(path) if path == self._live else path[len(self._live) + 1 :]

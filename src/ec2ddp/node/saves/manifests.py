@@ -11,11 +11,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Callable, Dict, NamedTuple, Sequence
 
+from ec2ddp.core.files.documents import Format, read_cache
+from ec2ddp.core.files.listing import Entry, changed, list_files, signature
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.store.protocol import Store, blobs_key, read_document, saves_key
 from ec2ddp.errors import DamagedError, NodeError
-from ec2ddp.node.files.documents import Format, read_cache
-from ec2ddp.node.files.listing import Entry, changed, list_files, signature
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.store.protocol import Store, blobs_key, read_document, saves_key
 
 
 class File(NamedTuple):

@@ -9,20 +9,19 @@ import time
 from dataclasses import replace
 from typing import Callable, Container, TypeVar
 
+from ec2ddp.core import parallel
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import explain
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.core.store.protocol import blobs_key
 from ec2ddp.errors import Ec2ddpError, NodeError
-from ec2ddp.node import parallel
-from ec2ddp.node.paths import RunPaths
-from ec2ddp.node.planning.plan import Plan
-from ec2ddp.node.rpc.server import explain
-from ec2ddp.node.runner.links import Links
-from ec2ddp.node.runs import records
+from ec2ddp.node.runs import records, stored_copy
+from ec2ddp.node.runs.links import Links
 from ec2ddp.node.saves import manifests
 from ec2ddp.node.saves.keeper import Holdings, Keeper
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.merging import merge
 from ec2ddp.node.saves.wholeness import Whole, judge
-from ec2ddp.node.store import copies
-from ec2ddp.node.store.protocol import blobs_key
 
 IDLE_POLL_S, BUSY_POLL_S = 0.5, 0.25
 RETRY_S = 3
@@ -272,14 +271,14 @@ class Saver:
             if store and self._problem and self._committed:  # It may be full, and one save is enough.
                 manifests.collect(store, save.run, [self._committed[0], save])
             if store:
-                copies.store_code(store, self._paths, self._plan)
+                stored_copy.store_code(store, self._paths, self._plan)
             self._each(lambda keeper: keeper.store(save))
             if store and not manifests.commit(store, save):
                 raise NodeError("a file of it has not arrived.")
             self._committed = [save, *earlier]
             self._each(lambda keeper: keeper.record(save.count, save.saved_at))
             if store:
-                copies.store_record(store, self._paths, self._plan)
+                stored_copy.store_record(store, self._paths, self._plan)
                 manifests.collect(store, save.run, self._committed)
             if is_last:
                 self._each(lambda keeper: keeper.agree([save], []))

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Callable, Container, Iterable, NamedTuple
 
-from ec2ddp.node.files.listing import Entry, Listing, list_files, list_path
+from ec2ddp.core.files.listing import Entry, Listing, list_files, list_path
 from ec2ddp.node.saves.checkpoint_formats import is_complete, is_draft, is_named_as_rider, is_text
 
 POLL_S = 0.25

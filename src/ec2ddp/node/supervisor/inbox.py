@@ -6,8 +6,8 @@ import json
 import mmap
 import threading
 
+from ec2ddp.core.run.queue import SupervisorStatus
 from ec2ddp.errors import NodeError
-from ec2ddp.node.supervisor.orders import Status
 
 SECRETS_BYTES = 16 << 20
 
@@ -24,7 +24,7 @@ class Inbox:
         self.secrets: dict[str, dict[str, str]] = dict(map(json.loads, memory[: self._size].splitlines()))
         # Set by every command that may have changed what can be done.
         self.poked = threading.Event()
-        self.latest = Status(None, False, [], [], [])
+        self.latest = SupervisorStatus(None, False, [], [], [])
 
     def keep(self, group: str, values: dict[str, str]) -> None:
         line = json.dumps([group, values]).encode() + b"\n\0"
@@ -38,8 +38,8 @@ class Inbox:
             self.secrets[group] = values
 
     def poke(self) -> None:
-        self.latest = Status(None, False, [], [], [])
+        self.latest = SupervisorStatus(None, False, [], [], [])
         self.poked.set()
 
-    def status(self) -> Status:
+    def status(self) -> SupervisorStatus:
         return self.latest._replace(groups=list(self.secrets))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
-from ec2ddp.node.runs.info import RunInfo
-from ec2ddp.node.supervisor.tickets import Ticket
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.queue import Ticket
 
 
 def verdict(ticket: Ticket, reports: Sequence[RunInfo], absent: Sequence[str]) -> RunInfo | None:
@@ -34,10 +34,3 @@ def verdict(ticket: Ticket, reports: Sequence[RunInfo], absent: Sequence[str]) -
 
 def is_final(run: RunInfo) -> bool:
     return run.over and run.state != "interrupted" and run.cause != "hardware"
-
-
-def summary(run: RunInfo) -> str:
-    if run.state == "succeeded":
-        share = "" if run.goodput is None else f", with a goodput of {run.goodput:.0%}"
-        return f"Run {run.id} succeeded after {run.attempts} attempt{'s' * (run.attempts != 1)}{share}."
-    return f"Run {run.id} {'failed' if run.state == 'failed' else 'was ' + run.state}: {run.reason}"

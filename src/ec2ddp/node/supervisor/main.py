@@ -9,21 +9,21 @@ import time
 import traceback
 from typing import Callable
 
-from ec2ddp.node.files import locks
-from ec2ddp.node.files.documents import carry_ballast, write_json
-from ec2ddp.node.files.remote import Offer
-from ec2ddp.node.paths import Root
-from ec2ddp.node.rpc.server import serve_methods
-from ec2ddp.node.rpc.wire import listen
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.documents import carry_ballast, write_json
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.server import serve_methods
+from ec2ddp.core.rpc.wire import listen
+from ec2ddp.core.run.roster import Endpoint
+from ec2ddp.node.supervisor.config import QueuePaths
 from ec2ddp.node.supervisor.inbox import Inbox, shared_memory
-from ec2ddp.node.supervisor.mending import Provider
-from ec2ddp.node.supervisor.orders import QueuePaths
-from ec2ddp.node.supervisor.supervisor import Supervisor
+from ec2ddp.node.supervisor.loop import Supervisor
+from ec2ddp.node.supervisor.replacement import CloudAccess
 
 MAX_PAUSE_S = 60
 
 
-def main(provider: Callable[[Root], Provider] | None = None) -> None:
+def main(provider: Callable[[Root], CloudAccess] | None = None) -> None:
     root = Root(os.getcwd())
     paths, memory, pause_s = QueuePaths(root), shared_memory(), 0.25
     if not (alive := locks.acquire(paths.alive, 0.2)):
@@ -39,13 +39,13 @@ def main(provider: Callable[[Root], Provider] | None = None) -> None:
 
 
 def _work(
-    root: Root, memory: mmap.mmap, provider: Callable[[Root], Provider] | None, leave: Callable[[], None]
+    root: Root, memory: mmap.mmap, provider: Callable[[Root], CloudAccess] | None, leave: Callable[[], None]
 ) -> None:
     try:
         carry_ballast(f"{root.ballast}.supervisor")
         inbox, token = Inbox(memory), os.urandom(16).hex()
         port = listen("127.0.0.1", token, lambda wire, _: serve_methods(wire, inbox))
-        write_json(QueuePaths(root).address, Offer("127.0.0.1", port, token))
+        write_json(QueuePaths(root).address, Endpoint("127.0.0.1", port, token))
         Supervisor(root, inbox, provider(root) if provider else None).run(leave)
         os._exit(0)
     except BaseException:

@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Callable, Container
 from pathlib import Path
 
+from ec2ddp.core.files.copying import copy_file, inside
+from ec2ddp.core.files.listing import Entry, is_same, signature
+from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.store.protocol import Store, blobs_key
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
-from ec2ddp.node.files.copying import copy_file, inside
-from ec2ddp.node.files.listing import Entry, is_same, signature
-from ec2ddp.node.machine.metric_files import EVENTS, MetricFile, kind_of, list_metric_files, send_part
-from ec2ddp.node.rpc.client import begin_call
-from ec2ddp.node.runs.info import RunInfo
+from ec2ddp.node.agent.metric_files import EVENTS, MetricFile, kind_of, list_metric_files, send_part
 from ec2ddp.node.runs.outputs import checkpoint_place
 from ec2ddp.node.saves.manifests import read_saves
-from ec2ddp.node.store.protocol import Store, blobs_key
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.copies import Copy, InStore
 

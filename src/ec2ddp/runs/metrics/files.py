@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import IO
 
-from ec2ddp.node.machine.metric_files import CSV, EVENTS, TRAINER_STATE, MetricFile, kind_of
+from ec2ddp.node.agent.metric_files import CSV, EVENTS, TRAINER_STATE, MetricFile, kind_of
 from ec2ddp.runs.metrics import tables, trainer_state
 from ec2ddp.runs.metrics.values import Reading
 

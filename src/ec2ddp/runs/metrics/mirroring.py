@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.rpc.server import explain
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
-from ec2ddp.node import parallel
-from ec2ddp.node.rpc.server import explain
-from ec2ddp.node.runs.info import RunInfo
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
 from ec2ddp.runs.metrics.copying import copy_events

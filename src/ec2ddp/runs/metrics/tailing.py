@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ec2ddp.node.machine.metric_files import CSV, EVENTS, TRAINER_STATE, MetricFile
+from ec2ddp.node.agent.metric_files import CSV, EVENTS, TRAINER_STATE, MetricFile
 from ec2ddp.runs.metrics import tags, trainer_state
 from ec2ddp.runs.metrics.files import KINDS, oldest_first, readings
 from ec2ddp.runs.metrics.values import Reading

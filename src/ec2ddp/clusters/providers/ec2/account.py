@@ -10,8 +10,17 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from ec2ddp.clusters.providers.ec2.aws import DENIED, Aws, code, explain, explained
-from ec2ddp.clusters.providers.ec2.roles import Grant, Role, is_ready, policy
-from ec2ddp.clusters.providers.ec2.steps import NO_BUCKET, Step, is_tagged, look, tagging
+from ec2ddp.clusters.providers.ec2.roles import (
+    NO_BUCKET,
+    Grant,
+    Role,
+    Step,
+    is_ready,
+    is_tagged,
+    look,
+    policy,
+    tagging,
+)
 from ec2ddp.clusters.providers.ec2.supervisor_role import supervisor_removal, supervisor_steps
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, SettingError

@@ -17,8 +17,8 @@ import boto3
 import botocore.exceptions as failures
 from botocore.config import Config
 
+from ec2ddp.core.store.aws_session import session_for
 from ec2ddp.errors import Ec2ddpError, UsageError
-from ec2ddp.node.store.aws_session import session_for
 
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained, filters, tolerating
+from ec2ddp.core import parallel
 from ec2ddp.errors import UsageError
 from ec2ddp.model import gpus
 from ec2ddp.model.gpus import GpuType
 from ec2ddp.model.presets import ImageFamily
-from ec2ddp.node import parallel
 
 MAX_TYPES_IN_A_CALL = 100
 

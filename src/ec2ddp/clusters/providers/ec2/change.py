@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import (
     addresses,
-    enlisting,
+    equip_bastion,
     guards,
     guests,
     instances,
@@ -32,10 +32,10 @@ from ec2ddp.console import Console, for_clean_up
 from ec2ddp.errors import Ec2ddpError, NoCapacityError
 from ec2ddp.model.cluster import BASTION, Cluster, node_name
 from ec2ddp.model.units import count, format_time
-from ec2ddp.node.machine.first_boot import last_power_off
-from ec2ddp.node.store.copier import copy_again
+from ec2ddp.node.agent.limits import last_power_off
+from ec2ddp.node.runner.mirror import copy_again
 from ec2ddp.remote.session import Session
-from ec2ddp.runs.restoring import restore_new_nodes
+from ec2ddp.runs.pushing import restore_new_nodes
 from ec2ddp.runs.storing import equip, store_at
 
 
@@ -85,7 +85,7 @@ class Ec2Change:
             if session.cluster.store:  # Now, while an image that cannot use it can still be undone.
                 equip(session, store_at(session), session.cluster.nodes, self._console)
             if self._record.unattended:
-                enlisting.equip_door(session, self._aws, str(self._key_pair_id), self._console)
+                equip_bastion.equip_door(session, self._aws, str(self._key_pair_id), self._console)
             if p.inventory.alive:
                 restore_new_nodes(session, self._console)
                 if p.bastion_image:
@@ -93,7 +93,7 @@ class Ec2Change:
         return session.cluster
 
     def _remember(self, running: list[Instance]) -> Cluster:
-        stored.save(cluster := as_cluster(self._label, self._aws.region, self._record, running))
+        cluster_file.save(cluster := as_cluster(self._label, self._aws.region, self._record, running))
         return cluster
 
     def _make(self, on_door: OnDoor) -> list[Instance]:
@@ -124,7 +124,9 @@ class Ec2Change:
             )
             self._write(meter.metered(counted, found, time.time()))
         if self._record.unattended:
-            enlisting.tag_for_door(aws, self._label, self._record, found, [str(self._key_pair_id), *groups])
+            equip_bastion.tag_for_door(
+                aws, self._label, self._record, found, [str(self._key_pair_id), *groups]
+            )
         return found
 
     def _wait_for_hosts(self, ids: set[str], door_group: str, on_door: OnDoor) -> list[Instance]:
@@ -271,4 +273,4 @@ class Ec2Change:
         kept = ("nodes", "ttl_s", "idle_s", "budget", "expires", "deadline", "when_done")
         earlier = {name: getattr(self._before, name) for name in kept}
         self._write(replace(banked, **earlier, launches=self._record.launches + 1))
-        stored.cluster_file(self._label.name).unlink(missing_ok=True)
+        cluster_file.cluster_file(self._label.name).unlink(missing_ok=True)

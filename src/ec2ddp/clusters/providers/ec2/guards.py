@@ -10,11 +10,11 @@ import yaml
 
 from ec2ddp import bundled
 from ec2ddp.clusters.providers.ec2.record import Record
+from ec2ddp.core.paths import Root
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Cluster, Host, metadata_url
+from ec2ddp.node.agent.limits import set_limits
 from ec2ddp.node.machine import guard
-from ec2ddp.node.machine.first_boot import set_limits
-from ec2ddp.node.paths import Root
 from ec2ddp.remote.session import Session
 
 

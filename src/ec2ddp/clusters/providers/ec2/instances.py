@@ -18,10 +18,10 @@ from ec2ddp.clusters.providers.ec2.inventory import Instance, as_instance, descr
 from ec2ddp.clusters.providers.ec2.record import HOSTS, MAX_TAG_VALUE, Label, Record, pack_ranks
 from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG, SUPERVISOR_PROFILE
 from ec2ddp.console import Console
+from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import Ec2ddpError, NoCapacityError, TryLaterError
 from ec2ddp.model.cluster import BASTION
 from ec2ddp.model.cost import FREE_MIBPS
-from ec2ddp.node.store.protocol import bucket_of
 
 STATE_WAIT_S = 900
 TAGS_WAIT_S = 120

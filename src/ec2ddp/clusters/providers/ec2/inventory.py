@@ -9,8 +9,8 @@ from typing import Any
 
 from ec2ddp.clusters.providers.ec2.aws import Aws
 from ec2ddp.clusters.providers.ec2.record import HOSTS, Label, Record, read_record, tags_of, unpack_ranks
+from ec2ddp.core import parallel
 from ec2ddp.model.cluster import BASTION, Host, node_name
-from ec2ddp.node import parallel
 
 ROOT = "~/ec2ddp"
 GONE = ("shutting-down", "terminated")

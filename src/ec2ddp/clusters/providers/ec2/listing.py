@@ -10,10 +10,10 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, explained, filters
 from ec2ddp.clusters.providers.ec2.inventory import ROOT, Instance, as_instance, describe_instances
 from ec2ddp.clusters.providers.ec2.record import CLUSTER, OWNER, Label, Record, read_record, tags_of
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model import cost
 from ec2ddp.model.cluster import BASTION, Cluster, Host, node_name
-from ec2ddp.node import parallel
 
 
 def as_cluster(label: Label, region: str, record: Record | None, instances: Sequence[Instance]) -> Cluster:

@@ -8,12 +8,13 @@ from ec2ddp.clusters.providers.ec2 import instances
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.guards import tell_limits
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, HostError, KeyRefusedError, SilentError, UnreachableError
 from ec2ddp.model.cluster import BASTION, Cluster, Host
 from ec2ddp.model.guests import Guest
 from ec2ddp.model.units import format_duration
-from ec2ddp.node import parallel
-from ec2ddp.node.machine.first_boot import install_access, set_guests, warm_up
+from ec2ddp.node.agent.imports import warm_up
+from ec2ddp.node.agent.ssh_access import install_access, set_guests
 from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
 

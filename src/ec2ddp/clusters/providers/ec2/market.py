@@ -12,10 +12,10 @@ from ec2ddp.clusters.providers.ec2.catalog import Image, InstanceType
 from ec2ddp.clusters.providers.ec2.network import Subnet
 from ec2ddp.clusters.providers.ec2.record import MAX_SPARES, Record, Spare
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, SettingError
 from ec2ddp.model import cost, presets, prices
 from ec2ddp.model.units import format_usd
-from ec2ddp.node import parallel
 from ec2ddp.settings.cluster import ClusterSpec
 
 # The limits allow for the dearest spare type, so one that the user has not named must not cost much more.

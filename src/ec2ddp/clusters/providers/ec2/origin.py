@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
+from ec2ddp.core.files.documents import Format
 from ec2ddp.errors import DamagedError
-from ec2ddp.node.files.documents import Format
 
 if TYPE_CHECKING:
     from ec2ddp.clusters.providers.ec2.aws import Aws
@@ -37,7 +37,7 @@ def recall(name: str) -> tuple[Origin, DamagedError | None]:
         return _ORIGIN.read(state.origin_file(name)) or Origin(), None
     except DamagedError as damage:
         return Origin(None, cached.region, cached.owner) if (
-            cached := stored.load(name)
+            cached := cluster_file.load(name)
         ) else Origin(), damage
 
 

@@ -9,10 +9,10 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from ec2ddp.clusters.providers.ec2 import catalog
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model import prices
 from ec2ddp.model.prices import Price
-from ec2ddp.node import parallel
 
 # The Pricing API answers for every region, but is served from few.
 _ENDPOINT_REGION = "us-east-1"

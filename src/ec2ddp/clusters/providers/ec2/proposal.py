@@ -14,11 +14,11 @@ from ec2ddp.clusters.providers.ec2.market import Asked, Market, Option
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Record
 from ec2ddp.clusters.providers.ec2.supervisor_role import require_supervisor
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import DamagedError, SettingError, UsageError
 from ec2ddp.model.cluster import BASTION, node_name
 from ec2ddp.model.units import format_time
-from ec2ddp.node import parallel
-from ec2ddp.node.store.protocol import bucket_of
 from ec2ddp.settings.cluster import MAX_TAGS, ClusterSpec
 
 # AWS starts terminating 30 minutes before a Capacity Block ends.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ec2ddp import state
-from ec2ddp.clusters.providers import stored
+from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import (
     guards,
     guests,
@@ -20,8 +20,8 @@ from ec2ddp.clusters.providers.ec2 import (
     origin,
     pricing,
     search,
+    start_bastion,
     teardown,
-    waking,
 )
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.inventory import Inventory, take_inventory
@@ -31,12 +31,12 @@ from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Label, Record
 from ec2ddp.clusters.providers.ec2.replacing import Ec2Replacer
 from ec2ddp.clusters.providers.protocol import Change, Replacer
 from ec2ddp.console import Console, for_clean_up
+from ec2ddp.core import parallel
+from ec2ddp.core.files.documents import write_text
 from ec2ddp.errors import DamagedError, Ec2ddpError, NoClusterError, SettingError, UsageError
 from ec2ddp.model import cost, presets
 from ec2ddp.model.cluster import BASTION, Cluster
 from ec2ddp.model.guests import Guest
-from ec2ddp.node import parallel
-from ec2ddp.node.files.documents import write_text
 from ec2ddp.remote import keys as local_keys
 from ec2ddp.remote.session import Session
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -112,7 +112,7 @@ class Ec2Provider:
         if self._target.owner and not self.owns_state:
             self._join(inventory)
         if self.owns_state:
-            stored.save(cluster)
+            cluster_file.save(cluster)
         return cluster
 
     def _door(self, inventory: Inventory) -> Any:
@@ -120,7 +120,7 @@ class Ec2Provider:
 
     def _join(self, inventory: Inventory) -> None:
         """Become a guest, if the cluster is shared with one of this user's keys."""
-        from ec2ddp.remote.transports.over_fabric import keys_in_agent
+        from ec2ddp.remote.over_fabric import keys_in_agent
 
         name, shared = self._target.name, guests.listed(self._door(inventory))
         own = {*local_keys.own_key_files(), *keys_in_agent()} if shared else set()
@@ -211,9 +211,9 @@ class Ec2Provider:
     def replacer(self) -> Replacer:
         self._require_owner()
         keys.require_ours(self._label, self._existing()[0].key_pairs[0])
-        lock = functools.partial(stored.changing, self._label.name)
+        lock = functools.partial(cluster_file.changing, self._label.name)
         return Ec2Replacer(
-            self.aws, self._label, str(self._key_pair_id), self._console, lock, Session, stored.save
+            self.aws, self._label, str(self._key_pair_id), self._console, lock, Session, cluster_file.save
         )
 
     @explained()
@@ -236,7 +236,7 @@ class Ec2Provider:
             state.forget(self._target.name)
 
     def woken(self, session: Session) -> AbstractContextManager[None]:
-        return waking.woken(self.aws, *self._existing(), session, self._console)
+        return start_bastion.woken(self.aws, *self._existing(), session, self._console)
 
     @explained()
     def pause(self) -> str:

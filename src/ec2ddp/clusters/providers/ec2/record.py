@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
+from ec2ddp.core.files.documents import Format
 from ec2ddp.errors import DamagedError
 from ec2ddp.model.cost import BASTION_DISK_GB, FREE_MIBPS, Machine
 from ec2ddp.model.prices import Price
-from ec2ddp.node.files.documents import Format
 
 CLUSTER, OWNER, FORMAT_TAG, HOSTS = "ec2ddp:cluster", "ec2ddp:owner", "ec2ddp:format", "ec2ddp:hosts"
 MAX_TAG_VALUE = 256

@@ -10,10 +10,10 @@ from ec2ddp.clusters.providers.ec2 import addresses, catalog, guests, instances,
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.instances import Launch, NoRoomError, OverQuotaError
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory, take_inventory
-from ec2ddp.clusters.providers.ec2.leaving import Leavers
 from ec2ddp.clusters.providers.ec2.limits import is_within_budget
 from ec2ddp.clusters.providers.ec2.listing import as_cluster
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Label, Record
+from ec2ddp.clusters.providers.ec2.retire import RetiringNodes
 from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG
 from ec2ddp.clusters.providers.protocol import Replaced
 from ec2ddp.console import Console
@@ -21,7 +21,7 @@ from ec2ddp.errors import DamagedError, Ec2ddpError, NoClusterError, TryLaterErr
 from ec2ddp.model.cluster import BASTION, Cluster, node_name
 from ec2ddp.model.units import count
 from ec2ddp.remote.session import Session
-from ec2ddp.runs.restoring import restore_new_nodes
+from ec2ddp.runs.pushing import restore_new_nodes
 
 MAX_REPLACEMENTS = 30
 # With no capacity for this long, other zones are tried, and after that long the survivors are let go.
@@ -52,10 +52,10 @@ class Ec2Replacer:
             bastions = [instance for instance in inventory.alive if instance.host.name == BASTION]
             kept, old = sorted_out(inventory.alive, doomed, record.nodes)
             _require_replaceable(record, inventory, [*bastions, *kept])
-            with contextlib.closing(self._leavers(record, bastions, old)) as leavers:
+            with contextlib.closing(self._retiring(record, bastions, old)) as retiring:
                 if len(kept) < record.nodes:
-                    kept = self._complete(inventory, record, bastions, kept, leavers, waited_s)
-                return self._set_up(inventory, [*bastions, *kept], leavers)
+                    kept = self._complete(inventory, record, bastions, kept, retiring, waited_s)
+                return self._set_up(inventory, [*bastions, *kept], retiring)
 
     def _existing(self) -> tuple[Inventory, Record]:
         inventory = take_inventory(self.aws, self.label)
@@ -67,9 +67,9 @@ class Ec2Replacer:
             raise DamagedError(NO_RECORD)
         return inventory, record
 
-    def _leavers(self, record: Record, bastions: list[Instance], old: list[Instance]) -> Leavers:
+    def _retiring(self, record: Record, bastions: list[Instance], old: list[Instance]) -> RetiringNodes:
         cluster = as_cluster(self.label, self.aws.region, record, [*bastions, *old])
-        return Leavers(self.aws, self.connect(cluster), old, self.console)
+        return RetiringNodes(self.aws, self.connect(cluster), old, self.console)
 
     def _complete(
         self,
@@ -77,7 +77,7 @@ class Ec2Replacer:
         record: Record,
         bastions: list[Instance],
         kept: list[Instance],
-        leavers: Leavers,
+        retiring: RetiringNodes,
         waited_s: float,
     ) -> list[Instance]:
         """In the survivors' zone, or else all nodes anew in another."""
@@ -86,19 +86,19 @@ class Ec2Replacer:
                 f"Nodes have been replaced {MAX_REPLACEMENTS} times. `ec2ddp resume` allows as many more."
             )
         home = kept[0].subnet if kept else record.subnet
-        leavers.look()
+        retiring.look()
         try:
-            return [*kept, *self._launch(inventory, record, kept, leavers, [home])]
+            return [*kept, *self._launch(inventory, record, kept, retiring, [home])]
         except TryLaterError:
-            leavers.retire()  # They only bill, and count against the quota.
-            survivors = self._leavers(record, bastions, kept)
+            retiring.retire()  # They only bill, and count against the quota.
+            survivors = self._retiring(record, bastions, kept)
             with contextlib.closing(survivors):
                 if kept and (waited_s < MOVE_AFTER_S or not survivors.look().are_idle):
                     raise
                 with contextlib.suppress(TryLaterError):
                     moved = self._launch(inventory, record, [], survivors, self._other_subnets(record, home))
                     self.console.say("The nodes have moved to another zone, with no placement group")
-                    leavers.adopt(survivors)
+                    retiring.adopt(survivors)
                     return moved
                 if kept and waited_s >= RELEASE_AFTER_S:
                     self.console.say(
@@ -122,7 +122,7 @@ class Ec2Replacer:
         inventory: Inventory,
         record: Record,
         kept: list[Instance],
-        leavers: Leavers,
+        retiring: RetiringNodes,
         subnets: Sequence[str],
     ) -> list[Instance]:
         names, staying = {i.host.name for i in kept}, [str(i.host.instance_type) for i in kept]
@@ -143,10 +143,10 @@ class Ec2Replacer:
                     tried.append(f"{kind}: over the budget")
                     continue
                 if not (
-                    leavers.may_overlap
-                    and is_within_budget(record, inventory.instances, types, leavers.types)
+                    retiring.may_overlap
+                    and is_within_budget(record, inventory.instances, types, retiring.types)
                 ):
-                    leavers.retire()
+                    retiring.retire()
                 self.console.say(f"Launching {len(ranks)} x {kind} in {subnet}")
                 launch = Launch(there.as_type(kind), image, ranks, reserved, self.door, self.inner_key)
                 try:
@@ -154,7 +154,7 @@ class Ec2Replacer:
                 except (NoRoomError, OverQuotaError) as error:
                     tried.append(f"{kind}: {error if isinstance(error, NoRoomError) else 'no quota'}")
                     continue
-                leavers.limit()
+                retiring.limit()
                 counted = replace(there, replacements=record.replacements + 1)
                 keys.write_record(
                     self.aws,
@@ -167,7 +167,7 @@ class Ec2Replacer:
             f"No capacity for {count(len(ranks), 'node')} ({'; '.join(dict.fromkeys(tried))})."
         )
 
-    def _set_up(self, inventory: Inventory, members: list[Instance], leavers: Leavers) -> Replaced:
+    def _set_up(self, inventory: Inventory, members: list[Instance], retiring: RetiringNodes) -> Replaced:
         aws, ids = self.aws, [instance.id for instance in members]
         door = BASTION if members[0].host.name == BASTION else node_name(0)
         record, door_group = inventory.record, inventory.group(network.door_group_name(self.label))
@@ -179,17 +179,17 @@ class Ec2Replacer:
             try:
                 running = addresses.give_addresses(aws, self.label, tags, running, self.console)
             except addresses.NoAddressError:
-                if not leavers.types:
+                if not retiring.types:
                     raise
-                leavers.retire()
+                retiring.retire()
                 raise TryLaterError("The new nodes need the old ones' Elastic IPs.") from None
         cluster = as_cluster(self.label, aws.region, record, running)
         with self.connect(cluster) as session:
             logins.wait_for_ssh(session, aws, self.console)
             ready = time.time()
             logins.connect_hosts(session, guests.listed(door_group), self.inner_key)
-            restore_new_nodes(session, self.console, leavers.with_data)
-        leavers.retire()
+            restore_new_nodes(session, self.console, retiring.with_data)
+        retiring.retire()
         cluster = self._bank(running)
         self.remember(cluster)
         return Replaced(cluster, ready)

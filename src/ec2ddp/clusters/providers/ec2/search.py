@@ -23,11 +23,11 @@ from ec2ddp.clusters.providers.ec2.proposal import Proposal
 from ec2ddp.clusters.providers.ec2.record import Label
 from ec2ddp.clusters.providers.protocol import Change, OnDoor
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, NoCapacityError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import Choice
 from ec2ddp.model.units import format_duration, format_usd, parse_duration
-from ec2ddp.node import parallel
 from ec2ddp.settings.cluster import ClusterSpec
 
 FIRST_PAUSE_S, MAX_PAUSE_S = 5, 120

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ec2ddp import bundled
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
-from ec2ddp.clusters.providers.ec2.roles import Grant, Role, is_ready, policy
-from ec2ddp.clusters.providers.ec2.steps import Step
+from ec2ddp.clusters.providers.ec2.roles import Grant, Role, Step, is_ready, policy
 from ec2ddp.errors import Ec2ddpError
 
 SUPERVISOR_PROFILE = "ec2ddp-supervisor"

@@ -20,9 +20,9 @@ from ec2ddp.clusters.providers.ec2.aws import (
 from ec2ddp.clusters.providers.ec2.inventory import find_instances
 from ec2ddp.clusters.providers.ec2.record import Label
 from ec2ddp.console import Console
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.units import count
-from ec2ddp.node import parallel
 
 TERMINATION_WAIT_S = 1200
 IN_USE_WAIT_S = 45

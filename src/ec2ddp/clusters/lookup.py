@@ -1,0 +1,84 @@
+"""Which provider a name belongs to. Nothing else asks for a cluster's kind."""
+
+from collections.abc import Callable
+
+from ec2ddp import state
+from ec2ddp.clusters.providers import cluster_file
+from ec2ddp.clusters.providers.adopted import Hosts, Local
+from ec2ddp.clusters.providers.ec2 import origin
+from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
+from ec2ddp.clusters.providers.protocol import Provider
+from ec2ddp.console import Console
+from ec2ddp.errors import SettingError, UsageError
+from ec2ddp.model.cluster import Cluster
+from ec2ddp.remote.session import Session
+from ec2ddp.settings.cluster import ClusterSpec, Target
+
+_ADOPTING: dict[str | None, Callable[[str, Console], Provider]] = {"local": Local, "hosts": Hosts}
+
+
+def _current_kind(name: str) -> str | None:
+    if state.origin_file(name).exists():
+        return "ec2"
+    return cluster.provider if (cluster := cluster_file.load(name)) else None
+
+
+def remembered(target: Target) -> Cluster | None:
+    """It spares a call to AWS, which is asked only if a host does not answer."""
+    cluster = cluster_file.load(target.name)
+    if cluster and cluster.is_metered:
+        return (
+            cluster
+            if (not target.region or cluster.region in target.regions)
+            and target.owner in (None, cluster.owner)
+            else None
+        )
+    return cluster
+
+
+def for_existing(target: Target, console: Console) -> Provider:
+    kind = _current_kind(target.name)
+    if kind in _ADOPTING and not target.owner:
+        return _ADOPTING[kind](target.name, console)
+    # Someone who has only ever used this name without AWS is not asked for credentials.
+    if not kind and state.adopted_mark(target.name).exists() and not has_aws_credentials(target.profile):
+        return Local(target.name, console)
+    return _ec2(target, console, None)
+
+
+def for_up(target: Target, spec: ClusterSpec, console: Console) -> Provider:
+    current = _current_kind(target.name)
+    wanted = "local" if spec.local else "hosts" if spec.hosts else current or "ec2"
+    if current and current != wanted:
+        raise UsageError(
+            f"{target.name!r} is already a cluster of another kind ({current}). "
+            "Choose another --name, or run `ec2ddp down` first."
+        )
+    if wanted == "ec2":
+        return _ec2(target, console, spec.preset)
+    if spec.ec2_settings and not (spec.local or spec.hosts):
+        raise SettingError(spec.ec2_settings[0], f"{target.name!r} is not on EC2. Run `ec2ddp down` first.")
+    if spec.ec2_settings:
+        console.say(f"Not on EC2, so these have no effect: {', '.join(spec.ec2_settings)}")
+    return _ADOPTING[wanted](target.name, console)
+
+
+def only_the_store(target: Target) -> Cluster | None:
+    """A cluster with no hosts, through which to read runs that have outlasted theirs."""
+    last = state.last_store(target.name)
+    url = target.store or (last.read_text() if last.exists() else None)
+    return Cluster(target.name, "none", (), target.first_region, store=url) if url else None
+
+
+def store_session(target: Target) -> Session | None:
+    return Session(store, None, target.profile) if (store := only_the_store(target)) else None
+
+
+def profile_of(target: Target) -> str | None:
+    return target.profile or origin.recall(target.name)[0].profile
+
+
+def _ec2(target: Target, console: Console, preset: str | None) -> Provider:
+    from ec2ddp.clusters.providers.ec2.provider import Ec2Provider
+
+    return Ec2Provider(target, console, preset)

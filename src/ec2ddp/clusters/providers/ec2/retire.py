@@ -1,0 +1,108 @@
+"""Nodes on their way out of a cluster. None is ended while it says that it holds the only copy of work."""
+
+import contextlib
+import time
+from concurrent.futures import wait
+from dataclasses import replace
+
+from ec2ddp.clusters.providers.ec2 import instances, teardown
+from ec2ddp.clusters.providers.ec2.aws import Aws
+from ec2ddp.clusters.providers.ec2.guards import tell_limits
+from ec2ddp.clusters.providers.ec2.inventory import Instance
+from ec2ddp.clusters.providers.ec2.limits import OVERLAP_S
+from ec2ddp.console import Console
+from ec2ddp.core import parallel
+from ec2ddp.errors import Ec2ddpError, TryLaterError
+from ec2ddp.model.cluster import Host
+from ec2ddp.node.environment.data_index import note_pushed
+from ec2ddp.node.supervisor.node_poll import NodeStatus, node_status
+from ec2ddp.remote.session import Session
+
+ANSWER_WAIT_S = 20
+SAVING_WAIT_S = 150
+
+
+class RetiringNodes:
+    def __init__(self, aws: Aws, session: Session, old: list[Instance], console: Console) -> None:
+        self._aws, self._session, self._old, self._console = aws, session, old, console
+        self._statuses: dict[str, NodeStatus] = {}
+        self._with_data: set[str] = set()
+
+    @property
+    def types(self) -> list[str]:
+        return [str(instance.host.instance_type) for instance in self._old]
+
+    @property
+    def are_idle(self) -> bool:
+        return not any(one.is_busy for one in self._statuses.values())
+
+    @property
+    def may_overlap(self) -> bool:
+        """Only one that answers can be given a limit, and only a notice cannot wait."""
+        statuses = [self._statuses.get(instance.id) for instance in self._old]
+        return all(one and (one.has_notice or not one.is_busy) for one in statuses)
+
+    @property
+    def with_data(self) -> list[Host]:
+        """Those that hold pushed data, under names that no node has."""
+        return [replace(i.host, name=f"old-{i.host.name}") for i in self._old if i.id in self._with_data]
+
+    def look(self) -> "RetiringNodes":
+        session = self._session
+
+        def ask(instance: Instance) -> NodeStatus:
+            if None in session.call(instance.host, note_pushed, []).values():
+                self._with_data.add(instance.id)
+            return session.call(instance.host, node_status)
+
+        self._statuses, give_up_at = {}, time.monotonic() + ANSWER_WAIT_S
+        with contextlib.suppress(Ec2ddpError):
+            asked = {i.id: parallel.background(ask, i) for i in self._old if session.open()}
+            while time.monotonic() < give_up_at and wait([asked[i.id] for i in self._old], 1).not_done:
+                # AWS may have taken one meanwhile, which would never answer.
+                self._old = [i for i in instances.refreshed(self._aws, [i.id for i in self._old]) if i.alive]
+            self._statuses = {
+                key: one.result() for key, one in asked.items() if one.done() and not one.exception()
+            }
+        if len(self._statuses) < len(self._old):
+            session.close()
+        return self
+
+    def adopt(self, others: "RetiringNodes") -> None:
+        self._old, self._with_data = others._old, others._with_data
+        self._session.close()
+        self._session.cluster = others._session.cluster
+
+    def limit(self) -> None:
+        """Their own guards end the overlap, whatever becomes of this process."""
+        if self._old:
+            cluster = self._session.cluster
+            ends = min(int(time.time() + OVERLAP_S), cluster.deadline or 1 << 62)
+            self._session.cluster = replace(cluster, deadline=ends)
+            unnoticed = [i.host for i in self._old if not self._statuses[i.id].has_notice]
+            with contextlib.suppress(Ec2ddpError):
+                tell_limits(self._session, unnoticed)
+
+    def retire(self) -> None:
+        give_up_at, told = time.monotonic() + SAVING_WAIT_S, False
+        while self._old and not self.look().are_idle:
+            names = ", ".join(instance.host.name for instance in self._old)
+            if time.monotonic() > give_up_at:
+                raise TryLaterError(f"The old {names} has not stored all of its work yet.")
+            if not told:
+                self._console.say(f"Waiting for the old {names} to store its work")
+            told = True
+            time.sleep(0.2)
+        if refused := teardown.terminate(self._aws, [instance.id for instance in self._old]):
+            raise Ec2ddpError("\n".join(f"{name}: {why}" for name, why in refused.items()))
+        self._old, self._statuses = [], {}
+
+    def release(self, can_stop: bool) -> None:
+        """Healthy nodes. Where pushed data would go with them, they are stopped if they can be."""
+        if can_stop and self._with_data:
+            instances.stop(self._aws, [instance.id for instance in self._old])
+        else:
+            self.retire()
+
+    def close(self) -> None:
+        self._session.close()

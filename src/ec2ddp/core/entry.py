@@ -1,0 +1,48 @@
+"""Finds this package wherever it was unpacked, and starts its modules as processes."""
+
+from __future__ import annotations
+
+import glob
+import os
+import socket
+import subprocess
+import sys
+from typing import Any, Sequence
+
+# The runner's own children, such as its ssh to the store, which are no part of the job.
+helpers: set[int] = set()
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    # -I and -S keep the user's packages and variables out, and start faster.
+    folder = os.path.abspath(f"{__file__}/../../..")
+    program = (
+        f"import sys; sys.path.insert(0, sys.argv.pop(1)); from ec2ddp.node.{module} import main; main()"
+    )
+    return [sys.executable, "-I", "-S", "-c", program, folder, *arguments]
+
+
+def spawn(argv: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """A process, and a socket that is its stdin and stdout. Unlike pipes, a socket can time out."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(), **options), ours
+
+
+def in_background(module: str, *arguments: str) -> None:
+    """Start work that outlives the connection, and that takes only what a job leaves of the processors."""
+    nothing = subprocess.DEVNULL
+    argv = ["nice", "-n", "19", *command(module, *arguments)]
+    subprocess.Popen(argv, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
+
+
+def sync_module() -> dict[str, str]:
+    """Each file's text, by its path in a folder for PYTHONPATH."""
+    package = os.path.abspath(f"{__file__}/../..")
+    # In a checkout it lies beside src/.
+    trainers = f"{package}/trainers" if os.path.isdir(f"{package}/trainers") else f"{package}/../../trainers"
+    sources = {}
+    for path in sorted(glob.glob(f"{glob.escape(trainers)}/ec2ddp_sync/*.py")):
+        with open(path, encoding="utf-8") as file:
+            sources[f"ec2ddp_sync/{os.path.basename(path)}"] = file.read()
+    return sources

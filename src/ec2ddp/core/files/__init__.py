@@ -1,0 +1,1 @@
+"""Lists, copies, writes and locks the files of one machine."""

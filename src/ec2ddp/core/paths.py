@@ -1,0 +1,119 @@
+"""The one owner of a host's folder layout. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+# The folders of a root that make up a store.
+STORE_FOLDERS = ("mirror", "saves", "pool", "listings")
+
+
+class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent's start-up.
+    """Everything that ec2ddp keeps on one host."""
+
+    path: str
+
+    @property
+    def common(self) -> str:
+        """Where environments and data lie. Under a scheduler, a link says so for all runs of a project."""
+        link = f"{self.path}/common"
+        return os.path.normpath(f"{self.path}/{os.readlink(link)}") if os.path.islink(link) else self.path
+
+    def code(self, project: str) -> str:
+        return f"{self.path}/code/{project}"
+
+    def code_version(self, project: str) -> str:
+        return f"{self.path}/code/{project}.version"
+
+    def next_copy(self, project: str) -> str:
+        return f"{self.path}/code/{project}.spare"
+
+    def environment(self, key: str) -> str:
+        return f"{self.common}/envs/{key}"
+
+    def storing_lock(self, run_id: str) -> str:
+        """Held while a run that has ended is not all in the store. The guard takes it for a run's lock."""
+        return f"{self.path}/active/{run_id}.storing.lock"
+
+    def run(self, run_id: str) -> RunPaths:
+        return RunPaths(self, run_id)
+
+    def data_path(self, destination: str) -> str:
+        """Where pushed or downloaded data lies. Relative destinations are linked into every run."""
+        return os.path.normpath(os.path.join(self.data, os.path.expanduser(destination)))
+
+    @property
+    def runs(self) -> str:
+        return f"{self.path}/runs"
+
+    @property
+    def data(self) -> str:
+        return f"{self.common}/data"
+
+    @property
+    def scratch(self) -> str:
+        """A link to a folder on the instance's NVMe disks, if it has any. A stop empties them."""
+        return f"{self.path}/scratch"
+
+    @property
+    def data_index(self) -> str:
+        return f"{self.common}/data.json"
+
+    @property
+    def ballast(self) -> str:
+        """Deleted when the disk is full, so that a run's state can still be written."""
+        return f"{self.path}/ballast"
+
+    @property
+    def visited(self) -> str:
+        """Changes with every command, which tells the guard that the cluster is in use."""
+        return f"{self.path}/visited.json"
+
+    @property
+    def queue(self) -> str:
+        return f"{self.path}/queue"
+
+    @property
+    def limits(self) -> str:
+        return f"{self.path}/limits.json"
+
+
+class RunPaths:
+    def __init__(self, root: Root, run_id: str) -> None:
+        self.root = root
+        self.id = run_id
+        self.folder = f"{root.runs}/{run_id}"
+        self.plan = f"{self.folder}/plan.json"
+        self.state = f"{self.folder}/state.json"
+        self.log = f"{self.folder}/log"
+        self.runner_log = f"{self.folder}/runner.log"
+        work = f"{self.folder}/work"
+        # Under a scheduler it is a link to the folder that the nodes share.
+        self.work = os.path.realpath(work) if os.path.islink(work) else work
+        # Listings of what in `work` is not an output: the code, and links and copies put there for the job.
+        self.deployed = f"{self.folder}/deployed.json"
+        self.inputs = f"{self.folder}/inputs.json"
+        self.fetched = f"{self.folder}/fetched.json"
+        # This node's own store of the run's saves, and which files of the checkpoint they hold.
+        self.saves = f"{root.path}/saves/{run_id}"
+        self.blobs = f"{self.saves}/blobs"
+        self.known = f"{self.folder}/known.json"
+        # The first release's copy of the checkpoint.
+        self.kept = f"{self.folder}/kept"
+        # Checkpoint files that were set aside: of a save that was cut short, or in favour of another node's.
+        self.incomplete = f"{self.folder}/incomplete"
+        self.replaced = f"{self.folder}/replaced"
+        # Outputs that were written on NVMe disks, which a stop wipes.
+        self.rescued = f"{self.folder}/rescued"
+        self.hooks = f"{self.folder}/hooks"
+        # On the job's PYTHONPATH, and where a rank writes its stack when it is asked.
+        self.site = f"{self.hooks}/site"
+        self.library = f"{self.hooks}/library"
+        self.stacks = f"{self.site}/stacks"
+        # The runner holds `lock` while it lives. The guard relies on these two names as well.
+        self.lock = f"{root.path}/active/{run_id}.lock"
+        self.stop = f"{root.path}/active/{run_id}.stop"
+
+    def checkpoint(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.work, os.path.expanduser(path)))

@@ -1,0 +1,1 @@
+"""Typed calls to a host, and the transfer of files."""

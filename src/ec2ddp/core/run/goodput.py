@@ -1,0 +1,73 @@
+"""Pure: a run's account of its attempts, and of the time that it has lost between them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ec2ddp.core.files.documents import Document
+from ec2ddp.core.run.info import RunInfo
+
+KINDS = ("detection", "capacity", "setup", "repeated")
+MAX_BARREN_ATTEMPTS = 3
+GIVEN_UP = f"{MAX_BARREN_ATTEMPTS} attempts in a row committed no new save, so it is not started again"
+# What one attempt hands to the next.
+CARRIED = (
+    "started",
+    "paused_s",
+    "attempts",
+    "barren",
+    "lost_s",
+    "halted_at",
+    "launched_at",
+    "saves",
+    "saved_at",
+    "image",
+)
+
+
+class Gap(NamedTuple):
+    """When a failure was noticed, when there were nodes to go on with, and if known when work ceased."""
+
+    noticed: float
+    ready: float
+    broke: float | None = None
+
+
+def after_failure(run: RunInfo, gap: Gap) -> RunInfo:
+    """As the attempt begins that goes on by itself."""
+    broke = gap.broke or run.halted_at or run.ended or gap.noticed
+    waits = {"detection": gap.noticed - broke, "capacity": gap.ready - max(broke, gap.noticed)}
+    return _again(run, broke, max(broke, gap.ready), waits)
+
+
+def after_pause(run: RunInfo, now: float) -> RunInfo:
+    """As an attempt begins that a person has asked for. The time until then is not the run's."""
+    ended = run.ended or now
+    paused = replace(run, barren=0, paused_s=run.paused_s + max(0, now - ended) * bool(run.started))
+    return _again(paused, run.halted_at or ended, now, {})
+
+
+def launched(run: RunInfo, now: float) -> RunInfo:
+    since = max(run.halted_at or 0, run.started or now)
+    return replace(run, lost_s=_plus(run, {"setup": now - since}), launched_at=now, halted_at=None)
+
+
+def carried(run: RunInfo) -> Document:
+    return {key: getattr(run, key) for key in CARRIED}
+
+
+def _again(run: RunInfo, broke: float, ready: float, waits: dict[str, float]) -> RunInfo:
+    repeated = broke - max(run.launched_at or broke, run.saved_at or 0)
+    return replace(
+        run,
+        attempts=run.attempts + 1,
+        barren=run.barren + 1,
+        lost_s=_plus(run, {**waits, "repeated": repeated}) if run.started else {},
+        launched_at=None,
+        halted_at=ready,
+    )
+
+
+def _plus(run: RunInfo, more: dict[str, float]) -> dict[str, float]:
+    return {kind: round(run.lost_s.get(kind, 0) + max(0, more.get(kind, 0)), 3) for kind in KINDS}

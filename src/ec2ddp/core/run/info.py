@@ -1,0 +1,143 @@
+"""The one description of a run, on a cluster or under a scheduler."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    """How a scheduler knows a run."""
+
+    scheduler: str
+    job_id: str
+    login: str | None
+    folder: str
+    launcher: str
+    # Then the scheduler's job is the user's allocation, which outlives the run.
+    in_allocation: bool
+    # Which of a site's Slurm clusters has it, if not the usual one.
+    slurm_cluster: str | None = None
+    # Shell text that activates the job's environment, whose Python serves where the system's is too old.
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A run as it stood when it was asked about. Times are seconds since the epoch."""
+
+    id: str
+    name: str
+    cluster: str
+    state: str
+    nodes: int
+    nproc: int
+    created: float
+    started: float | None = None
+    ended: float | None = None
+    # The time between an end and a `resume`.
+    paused_s: float = 0
+    exit_code: int | None = None
+    # Why it did not succeed, where, and the last lines of the rank that failed first.
+    reason: str | None = None
+    node: str | None = None
+    rank: int | None = None
+    tail: str | None = None
+    lost: str | None = None
+    args: list[str] = field(default_factory=list)
+    sweep: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    lineage: str | None = None
+    hourly_usd: float | None = None
+    # Whether the node named in `lost` went without notice, so that no more of its output will come.
+    vanished: bool = False
+    batch: BatchJob | None = None
+    # How many saves have been committed, and when the job wrote the newest.
+    saves: int = 0
+    saved_at: float | None = None
+    # Why some of it is not in the store.
+    store_problem: str | None = None
+    # Its nodes by rank, if they are not the cluster's first ones.
+    hosts: list[str] = field(default_factory=list)
+    # Where known: "hardware" or "script" for a failure, and for an interruption "deadline", "shutdown",
+    # "walltime" or "scheduler".
+    cause: str | None = None
+    attempts: int = 1
+    # How many attempts have begun since the newest save was committed.
+    barren: int = 0
+    # When the ranks last started, and since when they have not been working.
+    launched_at: float | None = None
+    halted_at: float | None = None
+    # By "detection", "capacity", "setup" and "repeated".
+    lost_s: dict[str, float] = field(default_factory=dict)
+    label: str | None = None
+    # The project's git commit, and whether its files differed from that.
+    commit: str | None = None
+    dirty: bool | None = None
+    # The digest of the Docker image that all of its nodes and attempts use.
+    image: str | None = None
+    # On nodes with EFA, what NCCL has chosen between them: "efa" or "sockets".
+    network: str | None = None
+
+    @property
+    def names(self) -> tuple[str, str | None, str | None]:
+        """All that it can be asked for by."""
+        return self.id, self.sweep, self.label
+
+    @property
+    def node_names(self) -> list[str]:
+        return self.hosts or [f"node{rank}" for rank in range(self.nodes)]
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def over(self) -> bool:
+        return not self.active
+
+    @property
+    def job_id(self) -> str | None:
+        return self.batch.job_id if self.batch else None
+
+    @property
+    def folder(self) -> str | None:
+        return self.batch.folder if self.batch else None
+
+    @property
+    def duration_s(self) -> float:
+        return max(0, (self.ended or time.time()) - self.started - self.paused_s) if self.started else 0
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.hourly_usd is None else self.hourly_usd * self.duration_s / 3600
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of its time in which it did work that was kept."""
+        return (
+            max(0, 1 - sum(self.lost_s.values()) / self.duration_s)
+            if self.lost_s and self.duration_s
+            else None
+        )
+
+    @property
+    def lost_usd(self) -> dict[str, float] | None:
+        if self.hourly_usd is None:
+            return None
+        return {kind: self.hourly_usd * seconds / 3600 for kind, seconds in self.lost_s.items()}
+
+    def document(self) -> dict[str, Any]:
+        """As `--json` prints it and run.json holds it."""
+        document = asdict(self)
+        derived = {"cost_usd": self.cost_usd, "goodput": self.goodput, "lost_usd": self.lost_usd}
+        return {**(document.pop("batch") or {}), **document, **derived}
+
+
+def summary(run: RunInfo) -> str:
+    if run.state == "succeeded":
+        share = "" if run.goodput is None else f", with a goodput of {run.goodput:.0%}"
+        return f"Run {run.id} succeeded after {run.attempts} attempt{'s' * (run.attempts != 1)}{share}."
+    return f"Run {run.id} {'failed' if run.state == 'failed' else 'was ' + run.state}: {run.reason}"

@@ -1,0 +1,1 @@
+"""Where runs outlast their nodes: a folder on some host, or a bucket."""

@@ -1,0 +1,120 @@
+"""A folder as a store: this host's own, or another's at the end of a wire."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Callable, ContextManager
+
+from ec2ddp.core.files.copying import copy_file, inside, remove_files, room_in
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.listing import Listing, list_files
+from ec2ddp.core.rpc import transfer
+from ec2ddp.core.rpc.client import call
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.rpc.streaming import OnBytes, Sources, source_path
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run.roster import Endpoint
+
+
+class LocalFolder:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read(self, key: str) -> str | None:
+        with contextlib.suppress(FileNotFoundError), open(inside(self._path, key), "rb") as file:
+            return file.read().decode(errors="replace")
+        return None
+
+    def write(self, key: str, text: str) -> None:
+        write_text(inside(self._path, key), text)
+
+    def children(self, prefix: str) -> list[str]:
+        folder = inside(self._path, prefix)
+        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+
+    def listing(self, prefix: str) -> Listing:
+        return list_files(inside(self._path, prefix))
+
+    def put(
+        self, prefix: str, listing: Listing, sources: Sources, on_bytes: OnBytes | None = None
+    ) -> Listing:
+        for name in listing:
+            copy_file(source_path(sources, name), inside(self._path, f"{prefix}/{name}"))
+        return listing
+
+    def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
+        return LocalFolder(folder).put(".", listing, inside(self._path, prefix))
+
+    def remove(self, prefix: str, names: list[str]) -> None:
+        remove_files(inside(self._path, prefix), names)
+
+    def room(self) -> float:
+        return room_in(self._path)
+
+
+def _read(caller: Caller, key: str) -> str | None:
+    folder, name = os.path.split(caller.path(key))
+    return LocalFolder(folder).read(name)
+
+
+def _write(caller: Caller, key: str, text: str) -> None:
+    write_text(caller.path(key), text)
+
+
+def _children(caller: Caller, prefix: str) -> list[str]:
+    return LocalFolder(caller.path(prefix)).children(".")
+
+
+def _room(caller: Caller) -> float:
+    return min(room_in(caller.path(name)) for name in ("saves", "mirror"))
+
+
+READING = (_read, _children, transfer.list_folder, transfer.send)
+WRITING = (_write, _room, transfer.make_room, transfer.receive, transfer.remove)
+
+
+def lend(caller: Caller, address: str) -> Endpoint:
+    """Let other nodes read the store on this one, for as long as the session lasts."""
+    return transfer.serving(caller.root, address, READING)
+
+
+class RemoteFolder:
+    """The root of another host. `connection` lends a wire to an agent or a runner there."""
+
+    def __init__(self, connection: Callable[[], ContextManager[Wire]]) -> None:
+        self._connection = connection
+
+    def read(self, key: str) -> str | None:
+        with self._connection() as wire:
+            return call(wire, _read, key)
+
+    def write(self, key: str, text: str) -> None:
+        with self._connection() as wire:
+            call(wire, _write, key, text)
+
+    def children(self, prefix: str) -> list[str]:
+        with self._connection() as wire:
+            return call(wire, _children, prefix)
+
+    def listing(self, prefix: str) -> Listing:
+        with self._connection() as wire:
+            return call(wire, transfer.list_folder, prefix)
+
+    def put(
+        self, prefix: str, listing: Listing, sources: Sources, on_bytes: OnBytes | None = None
+    ) -> Listing:
+        with self._connection() as wire:
+            return transfer.upload(wire, sources, listing, prefix, on_bytes)
+
+    def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
+        with self._connection() as wire:
+            return transfer.download(wire, prefix, listing, folder, on_bytes)
+
+    def remove(self, prefix: str, names: list[str]) -> None:
+        with self._connection() as wire:
+            call(wire, transfer.remove, prefix, names)
+
+    def room(self) -> float:
+        with self._connection() as wire:
+            return call(wire, _room)

@@ -1,0 +1,94 @@
+"""What the laptop asks of a host about its runs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from typing import NamedTuple
+
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.listing import CHUNK_BYTES, Listing, checksum
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import PLAN, Plan
+from ec2ddp.errors import NodeError
+from ec2ddp.node.machine import processes
+from ec2ddp.node.output.logbook import batching_s, start_of_tail
+from ec2ddp.node.runs import records
+
+STOP_WAIT_S = 90
+
+
+class RunOnNode(NamedTuple):
+    """What a node holds for a run's next attempt."""
+
+    plan: Plan | None
+    deployed: Listing
+    log_size: int
+    run: RunInfo | None
+
+
+def list_runs(caller: Caller) -> list[RunInfo]:
+    return records.describe_all(caller.root)
+
+
+def describe_run(caller: Caller, run: str) -> RunInfo | None:
+    return records.describe(caller.root.run(run))
+
+
+def read_run(caller: Caller, run: str) -> RunOnNode:
+    paths = caller.root.run(run)
+    log_size = os.path.getsize(paths.log) if os.path.exists(paths.log) else 0
+    return RunOnNode(PLAN.read(paths.plan), read_listing(paths.deployed), log_size, records.describe(paths))
+
+
+def write_deployed(caller: Caller, run: str, listing: Listing) -> None:
+    write_json(caller.root.run(run).deployed, listing)
+
+
+def read_log(caller: Caller, run: str, offset: int, follow: bool) -> RunInfo | None:
+    """Send the log from `offset`, in whole lines, and return the run as it then stands."""
+    paths = caller.root.run(run)
+    if not os.path.exists(paths.log):
+        return records.describe(paths)
+    with open(paths.log, "rb") as log:
+        log.seek(min(offset, os.path.getsize(paths.log)))
+        unfinished, ended = b"", locks.when_released(paths.lock) if follow else None
+        began = time.monotonic()
+        while True:
+            going = ended and not ended.is_set()
+            while chunk := log.read(CHUNK_BYTES):
+                lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
+                if newline:
+                    caller.wire.send_data(lines + newline)
+            if not (ended and going):
+                return records.describe(paths)
+            ended.wait(batching_s(began))  # Each message costs the node time that the job could use.
+
+
+def find_tail(caller: Caller, run: str, count: int, rank: int | None) -> int:
+    return start_of_tail(caller.root.run(run).log, count, rank)
+
+
+def log_checksum(caller: Caller, run: str, size: int) -> str | None:
+    log = caller.root.run(run).log
+    return checksum(log, size) if os.path.exists(log) else None
+
+
+def stop_runs(caller: Caller, ids: list[str]) -> None:
+    active = [paths for paths in map(caller.root.run, ids) if locks.is_held(paths.lock)]
+    for paths in active:
+        records.ask_to_stop(paths, "user")
+    deadline = time.monotonic() + STOP_WAIT_S
+    while any(locks.is_held(paths.lock) for paths in active) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    # A runner that was killed outright has left its processes behind.
+    for folder in filter(os.path.isdir, (caller.root.run(run).folder for run in ids)):
+        if stuck := processes.kill_run(folder):
+            raise NodeError(f"processes {sorted(stuck)} do not die even on SIGKILL. Reboot this host.")
+
+
+def delete_run(caller: Caller, run: str) -> None:
+    shutil.rmtree(caller.root.run(run).folder, ignore_errors=True)

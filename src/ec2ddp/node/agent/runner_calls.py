@@ -1,0 +1,99 @@
+"""Starts a runner for a command, and passes requests on to one that is going.
+
+If the caller goes away between the two, nothing has been started.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import List
+
+from ec2ddp.core import entry
+from ec2ddp.core.files import locks
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.rpc.wire import Hello, Purpose, Wire, dial
+from ec2ddp.core.run.plan import PLAN
+from ec2ddp.errors import NodeError
+from ec2ddp.node.machine import facts, gpu_health, interpreter
+from ec2ddp.node.machine.interpreter import Interpreter
+from ec2ddp.node.output.stacks import Stack
+from ec2ddp.node.planning.planner import NodeFacts
+from ec2ddp.node.runner.messages import Opening, Ports, Start
+from ec2ddp.node.runs import records
+
+# What `probe` found, whose variables stay on this host, and the runners that await their attempts.
+_found: list[Interpreter] = []
+_waiting: dict[str, Wire] = {}
+CONNECT_WAIT_S = 3
+
+
+def probe(
+    caller: Caller, address: str, python: str | None, activate: str | None, preferred: str | None
+) -> NodeFacts:
+    found, root = interpreter.find(python, activate, preferred), caller.root.path
+    _found[:] = [found]
+    gpus, visible = [gpu.name for gpu in facts.gpus()], found.env.get("CUDA_VISIBLE_DEVICES")
+    going = records.going(caller.root)
+    interface, free_bytes = facts.interface_of(address), facts.free_bytes(root)
+    return NodeFacts(
+        found.python,
+        found.activate,
+        found.torch,
+        root,
+        gpus,
+        visible,
+        interface,
+        free_bytes,
+        going,
+        gpu_health.has_driver(),
+        found.lacks_cuda,
+        found.launchers,
+    )
+
+
+def open_run(caller: Caller, run: str, opening: Opening) -> Ports:
+    paths = caller.root.run(run)
+    os.makedirs(paths.folder, exist_ok=True)
+    # Its own session and streams: a hang-up cannot reach it, and it keeps no SSH channel open.
+    with open(paths.runner_log, "a") as errors:
+        argv = entry.command("runner.main", caller.root.path, run)
+        _, stream = entry.spawn(argv, stderr=errors, cwd="/", start_new_session=not opening.is_batch)
+    runner = _waiting[run] = Wire(stream)
+    runner.send(opening)
+    runner.send(_found[0])
+    return runner.reply(Ports)
+
+
+def start_run(caller: Caller, run: str, start: Start) -> None:
+    with contextlib.closing(_waiting.pop(run)) as runner:
+        runner.send(start)
+        runner.reply(object)
+
+
+def take_stacks(caller: Caller, run: str) -> list[Stack]:
+    with contextlib.closing(dial_runner(caller.root.run(run), "stacks")) as wire:
+        return wire.reply(List[Stack])
+
+
+def signal_ranks(paths: RunPaths, number: int) -> None:
+    with contextlib.closing(dial_runner(paths, "signal")) as wire:
+        wire.send(number)
+        wire.reply(object)
+
+
+def give_up_on(caller: Caller, run: str, node: str) -> None:
+    """That node is known to be gone, so the runner need not wait for it any longer."""
+    with contextlib.suppress(OSError, NodeError):
+        dial_runner(caller.root.run(run), "lost", node).close()
+
+
+def dial_runner(paths: RunPaths, purpose: Purpose, node: str = "") -> Wire:
+    if not (locks.is_held(paths.lock) and (plan := PLAN.read(paths.plan))):
+        raise NodeError(f"run {paths.id} is not going here.")
+    own = plan.peers[plan.node_rank]
+    try:
+        return dial(own.address, own.port, Hello(plan.token, purpose, node), CONNECT_WAIT_S)
+    except OSError as error:
+        raise NodeError(f"its runner at {own.address} cannot be reached from here: {error}.") from None

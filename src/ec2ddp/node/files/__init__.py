@@ -1,1 +1,0 @@
-"""Listing, storing and copying files."""

@@ -1,0 +1,51 @@
+"""What a runner is told by the agent that starts it, and what the runners of a run tell each other."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.run.outcomes import Outcome
+from ec2ddp.core.run.plan import Attempt
+from ec2ddp.node.planning.planner import NodeFacts
+
+
+class Opening(NamedTuple):
+    address: str
+    token: str
+    # For a new run, the deployed project to copy.
+    project: str | None
+    # A scheduler knows a job's processes by their session, so there the runner stays in its agent's.
+    is_batch: bool = False
+
+
+class Ports(NamedTuple):
+    runner: int
+    master: int
+
+
+class Start(NamedTuple):
+    attempt: Attempt
+    node_rank: int
+    node: NodeFacts
+    secrets: dict[str, str]
+
+
+class StepOrder(NamedTuple):
+    """From the coordinator: a step to take, or at the end the run's outcome."""
+
+    # Answers repeat it, so that a late one is not taken for the next step's.
+    number: int
+    step: Request | None
+    outcome: Outcome | None = None
+
+
+class StepReport(NamedTuple):
+    """To the coordinator."""
+
+    event: Literal["join", "beat", "stop", "done", "error", "ranks_failed", "lost"]
+    order: int | None = None
+    result: Any = None
+    # The error, or why the run is to stop.
+    text: str = ""
+    quiet_s: float = 0

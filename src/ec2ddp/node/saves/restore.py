@@ -1,0 +1,80 @@
+"""Making a node's checkpoint exactly one save. What the job wrote and no save holds is set aside."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Callable
+
+from ec2ddp.core.files.copying import inside, move_file, remove_files, room_in
+from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.listing import Listing, list_path, signature
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.node.runs import workspace
+from ec2ddp.node.saves import blobs, manifests
+from ec2ddp.node.saves.checkpoint_formats import is_named_as_rider, stays_at_restart
+from ec2ddp.node.saves.manifests import Known, Save, Saved
+
+
+def lay_out(
+    paths: RunPaths,
+    plan: Plan,
+    save: Save | None,
+    known: Known,
+    note: Callable[[str], None],
+    own_part: bool = False,
+) -> None:
+    """With `own_part`, only the files that this node wrote are put back."""
+    live, rank = paths.checkpoint(str(plan.job.checkpoint_path)), plan.node_rank
+    wanted = {
+        live if save.is_file else inside(live, file.name): file
+        for file in (save.files if save else ())
+        if save and (file.writer == rank or not file.own)
+    }
+    present = {os.path.join(os.path.dirname(live), name): entry for name, entry in list_path(live).items()}
+    known = {path: saved for path, saved in known.items() if present.get(path) == saved.entry}
+    sources = manifests.blob_paths(paths, save) if save else {}
+    torn, deployed = [], read_listing(paths.deployed) if present else {}
+    for path in present:
+        file, name = wanted.get(path), os.path.relpath(path, os.path.dirname(live))
+        is_rider = file.rider if file else path != live and is_named_as_rider(os.path.relpath(path, live))
+        is_contested = path in known and bool(
+            save and file and file.name in save.contested and file.writer != rank
+        )
+        was_given = deployed.get(os.path.relpath(path, paths.work)) == present[path]
+        stays = is_rider and (
+            (own_part and file) or stays_at_restart(os.path.relpath(path, live), bool(file))
+        )
+        if stays or (path in known and (own_part or (file and known[path].hash == (file.link or file.hash)))):
+            wanted.pop(path, None)
+        elif is_contested or (path not in known and not was_given):
+            torn += [] if path in known or is_rider else [name]
+            move_file(path, os.path.join(paths.replaced if path in known else paths.incomplete, name))
+        elif path in known and sources.get(blob := known[path].hash) == path:
+            # It is the only copy here of what another name needs.
+            sources[blob] = f"{paths.blobs}/{blob}"
+            move_file(path, sources[blob])
+        else:
+            os.unlink(path)
+        if not os.path.lexists(path):
+            known.pop(path, None)
+            remove_files(live, [name.partition("/")[2]] if path != live else [])  # The folders left empty.
+    if torn:
+        note(f"a save was half written; set aside {', '.join(sorted(torn)[:5])}")
+    given: Listing = {}
+    uses = Counter(file.hash for file in wanted.values())
+    try:
+        for path, file in wanted.items():
+            if own_part and (file.writer != rank or not (file.link or file.hash in sources)):
+                continue
+            uses[file.hash] -= 1
+            source = sources.get(file.hash, "")
+            may_move = not uses[file.hash] and source.startswith(paths.blobs)
+            blobs.place(source, file, path, may_move and file.entry.size > room_in(path))
+            known[path] = Saved(signature(os.lstat(path)), file.link or file.hash)
+            if save and (file.writer != rank or not save.count):
+                given[os.path.relpath(path, paths.work)] = known[path].entry
+    finally:
+        workspace.mark_inputs(paths, given)
+        write_json(paths.known, known)

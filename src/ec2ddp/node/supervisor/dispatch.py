@@ -1,0 +1,187 @@
+"""Starting the runs whose turn has come, and finding out what has become of those that were started."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import Iterator, Mapping
+
+from ec2ddp.core.run import goodput
+from ec2ddp.core.run.goodput import Gap
+from ec2ddp.core.run.info import RunInfo, summary
+from ec2ddp.core.run.job import REGISTRY_LOGIN, ResolvedJob
+from ec2ddp.core.run.queue import Ticket
+from ec2ddp.errors import BarrenError, Ec2ddpError, NodeError
+from ec2ddp.node.agent import run_calls
+from ec2ddp.node.agent.runner_calls import give_up_on
+from ec2ddp.node.attempts import AttemptChanges, next_attempt
+from ec2ddp.node.notify import Notifier
+from ec2ddp.node.supervisor import judging
+from ec2ddp.node.supervisor.node_poll import NodePoll
+from ec2ddp.node.supervisor.placement import place
+from ec2ddp.node.supervisor.replacement import Replacement
+from ec2ddp.node.supervisor.tickets import Stage, Tickets
+
+MAX_FAILED_STARTS = 5
+# A run that ended longer ago than this was waiting for a person, and that time is not counted as lost.
+PAUSE_AFTER_S = 240
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        tickets: Tickets,
+        poll: NodePoll,
+        replacement: Replacement,
+        notifier: Notifier,
+        secrets: Mapping[str, dict[str, str]],
+    ) -> None:
+        self._tickets, self._poll, self._replacement = tickets, poll, replacement
+        self._notifier, self._secrets = notifier, secrets
+        self.deadline: int | None = None
+
+    def tend(self, ticket: Ticket) -> None:
+        """Find out what has become of a run that has its nodes."""
+        client, known = self._poll.client, {node.name for node in self._poll.roster.nodes}
+        names = [name for name in ticket.about.node_names if name in known]
+        there = [name for name in names if name in self._poll.answers]
+        if going := [name for name in there if ticket.id in self._poll.answers[name].going]:
+            for lost in (name for name in names if self._replacement.id_of(name) in self._replacement.gone):
+                client.each(going, lambda name: client.call(name, give_up_on, ticket.id, lost))  # noqa: B023
+            # The supervisor that started it was killed before it could make a note of that.
+            if (
+                not ticket.is_begun
+                and going == names
+                and (run := client.call(going[0], run_calls.describe_run, ticket.id))
+            ):
+                self._tickets.move(ticket, "taken", "taken", self._as_begun(ticket, run, {}))
+            return
+        absent = [name for name in names if self._replacement.is_absent(name)]
+        if len(there) + len(absent) < len(names):
+            return
+        reports = client.each(
+            there, lambda name: client.call(name, run_calls.describe_run, ticket.id)
+        ).values()
+        # A replacement may answer under a lost node's name before the others have given up on that node.
+        begun_on = ticket.instances if ticket.is_begun else {}
+        absent += [name for name in there if begun_on.get(name) not in (None, self._replacement.id_of(name))]
+        run = judging.verdict(ticket, [report for report in reports if report], absent)
+        if run and judging.is_final(run):
+            self._notifier.announce(summary(run), ticket)
+            self._tickets.move(ticket, "taken", None)
+        elif run and run.over:
+            self._note_failure(ticket, run)
+
+    def _note_failure(self, ticket: Ticket, run: RunInfo) -> None:
+        replacement, is_deadline = self._replacement, run.cause == "deadline"
+        # Where no node could report, only the store can tell of saves. The next start looks there.
+        if run.barren >= goodput.MAX_BARREN_ATTEMPTS and not is_deadline and run.ended:
+            return self._fail(replace(ticket, about=run), f"{run.reason}. {goodput.GIVEN_UP}")
+        unfit = run.node if run.cause == "hardware" else None if run.vanished else run.lost
+        noticed = replacement.noticed if replacement.unfit() else time.time()
+        broke = (
+            self._poll.heard.get(str(run.lost))
+            if run.vanished and run.lost not in self._poll.answers
+            else None
+        )
+        is_pause = is_deadline or time.time() - (run.ended or noticed) > PAUSE_AFTER_S
+        broken = replace(
+            ticket,
+            about=run,
+            is_begun=False,
+            gap=None if is_pause else Gap(noticed, noticed, broke),
+            doomed=[ticket.instances[unfit]] if unfit in ticket.instances else [],
+            stopped_by=ticket.deadline if is_deadline else None,
+        )
+        replacement.doomed.update(broken.doomed)
+        if self._tickets.move(ticket, "taken", "taken", broken):
+            self._notifier.announce(summary(run), ticket)
+        return None
+
+    def start_what_fits(self, taken: list[Ticket]) -> bool:
+        """In order, until one must wait for nodes. Returns whether one does."""
+        others, unfit = {ticket.id: ticket for ticket in taken}, self._replacement.unfit()
+        usable = {
+            name: node_status.going for name, node_status in self._poll.answers.items() if name not in unfit
+        }
+        going = {node.name: usable.get(node.name) for node in self._poll.roster.nodes}
+        for stage, ticket in self._due(taken):
+            if not self.has_secrets(ticket):
+                continue
+            if ticket.origin and self._tickets.find(ticket.origin, "waiting", "taken"):
+                continue
+            if ticket.about.nodes > len(going) or (
+                ticket.is_pinned and set(ticket.about.node_names) - set(going)
+            ):
+                self._fail(ticket, "the cluster has too few nodes for it now", stage)
+                continue
+            holding = [other for other in others.values() if other.is_begun]
+            if not (spot := place(ticket, going, holding)):
+                return True
+            about = replace(ticket.about, hosts=spot[0] if spot[0] != list(going)[: len(spot[0])] else [])
+            placed = replace(ticket, about=about, slots=spot[1], is_pinned=True)
+            if self._tickets.move(ticket, stage, "taken", placed):
+                if not (begun := self._begin(placed)):
+                    return True
+                others[ticket.id] = begun
+        return False
+
+    def _due(self, taken: list[Ticket]) -> Iterator[tuple[Stage, Ticket]]:
+        yield from (("taken", ticket) for ticket in taken if not ticket.is_begun)
+        yield from (("waiting", ticket) for ticket in self._tickets.each("waiting"))
+
+    def _begin(self, ticket: Ticket) -> Ticket | None:
+        client, secrets = self._poll.client, self._secrets.get(ticket.group, {})
+        if gap := ticket.gap:
+            gap = gap._replace(
+                ready=self._replacement.ready if self._replacement.ready > gap.noticed else time.time()
+            )
+
+        def values(job: ResolvedJob) -> dict[str, str]:
+            if not self._tickets.find(ticket.id, "taken") or set(job.secret) - set(secrets):
+                raise NodeError("it has been taken out of the queue, or its secrets are lost.")
+            return {name: value for name, value in secrets.items() if name in (*job.secret, REGISTRY_LOGIN)}
+
+        try:
+            run, offsets = next_attempt(
+                client, ticket.about, AttemptChanges(ticket.args, ticket.slots, gap), values, self._notifier
+            )
+        except Ec2ddpError as error:
+            self._notifier.warn(f"run {ticket.id} did not start: {error}")
+            if isinstance(error, BarrenError) or ticket.failed_starts + 1 >= MAX_FAILED_STARTS:
+                self._fail(ticket, str(error))
+            else:
+                self._tickets.move(
+                    ticket, "taken", "taken", replace(ticket, failed_starts=ticket.failed_starts + 1)
+                )
+            return None
+        begun = self._as_begun(ticket, run, offsets)
+        if not self._tickets.move(ticket, "taken", "taken", begun):
+            client.each(run.node_names, lambda name: client.call(name, run_calls.stop_runs, [run.id]))
+        elif gap:
+            save = f"save {run.saves}" if run.saves else "the start"
+            self._notifier.announce(f"Run {run.id} has recovered, and goes on from {save}.", ticket)
+        else:
+            self._notifier.say(f"Run {run.id} started on {', '.join(run.node_names[:8])}")
+        return begun
+
+    def _as_begun(self, ticket: Ticket, run: RunInfo, offsets: dict[str, int]) -> Ticket:
+        instances = {name: self._replacement.id_of(name) for name in run.node_names}
+        return replace(
+            ticket,
+            about=run,
+            is_begun=True,
+            offsets=offsets,
+            instances=instances,
+            deadline=self.deadline,
+            args=None,
+            doomed=[],
+            failed_starts=0,
+        )
+
+    def _fail(self, ticket: Ticket, reason: str, stage: Stage = "taken") -> None:
+        if run := self._tickets.end(ticket, stage, "failed", reason):
+            self._notifier.announce(summary(run), ticket)
+
+    def has_secrets(self, ticket: Ticket) -> bool:
+        return not ticket.secrets or ticket.group in self._secrets

@@ -1,0 +1,184 @@
+"""What the laptop asks of the door about the queue."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import subprocess
+import time
+from dataclasses import replace
+from typing import IO, List
+
+from ec2ddp.core import entry
+from ec2ddp.core.files import locks
+from ec2ddp.core.files.copying import discard
+from ec2ddp.core.files.documents import read_cache, write_json, write_text
+from ec2ddp.core.paths import Root
+from ec2ddp.core.rpc.client import stand_in
+from ec2ddp.core.rpc.server import Caller
+from ec2ddp.core.rpc.wire import Hello, dial
+from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.core.run.queue import QueueView, SupervisorStatus, Ticket
+from ec2ddp.core.run.roster import Endpoint
+from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.errors import NodeError
+from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths, SupervisorConfig
+from ec2ddp.node.supervisor.inbox import Inbox
+from ec2ddp.node.supervisor.tickets import Stage, Tickets
+
+START_WAIT_S = 30
+_LIVE: tuple[Stage, ...] = ("waiting", "taken")
+# The locks that this agent holds for its command.
+_held: dict[str, IO[str]] = {}
+
+
+def hold(caller: Caller, is_held: bool) -> None:
+    """Keep the supervisor from winding the cluster up, while this command is still at work."""
+    path = _hold_of(caller.root)
+    with Tickets(caller.root).locked():
+        if lock := _held.pop(path, None):
+            discard(path)
+            lock.close()
+        if is_held and (lock := locks.acquire(path, 5)):
+            _held[path] = lock
+
+
+def take_turn(caller: Caller, wait_s: float) -> bool:
+    """Until this agent ends, nobody else changes the cluster's hosts or limits."""
+    path = QueuePaths(caller.root).changing
+    if path not in _held and (lock := locks.acquire(path, wait_s)):
+        _held[path] = lock
+    return path in _held
+
+
+def adopt_program(caller: Caller, program: list[str]) -> None:
+    """Set the command with which supervisors are started from now on."""
+    write_json(QueuePaths(caller.root).program, program)
+
+
+def has_work(caller: Caller) -> bool:
+    return bool(Tickets(caller.root))
+
+
+def configure(caller: Caller, config: SupervisorConfig) -> None:
+    """Tell the supervisor how things stand, and start one if there is none. The caller has a `hold`."""
+    root, paths = caller.root, QueuePaths(caller.root)
+    SUPERVISOR_CONFIG.write(paths.config, config)
+    program = shlex.join(read_cache(paths.program, List[str]) or entry.command("supervisor.main"))
+    write_text(paths.start, f"cd {shlex.quote(root.path)} && exec {program} >>queue/log 2>&1\n")
+    _inbox(root).poke()
+
+
+def file_runs(caller: Caller, plans: list[Plan], code_key: str) -> None:
+    from ec2ddp.node.runs.stored_copy import store_waiting
+
+    for plan in plans:
+        store_waiting(LocalFolder(caller.root.path), plan, code_key)
+
+
+def hand_over(
+    caller: Caller, config: SupervisorConfig, new: list[Ticket], secrets: dict[str, str], is_first: bool
+) -> int:
+    """A run that is in the queue already keeps its place. Returns how many other runs are in it."""
+    tickets, is_running = Tickets(caller.root), os.path.exists(QueuePaths(caller.root).start)
+    if secrets and is_running:  # First, or it would pass these runs over.
+        _inbox(caller.root).keep(new[0].group, secrets)
+    with tickets.locked():
+        number, there = tickets.last_number(), {stage: tickets.names(stage) for stage in _LIVE}
+        for ticket in new:
+            stage = next((stage for stage in _LIVE if ticket.id in there[stage]), None)
+            if stage and (old := tickets.find(ticket.id, stage)):
+                tickets.put(stage, _renewed(old, ticket))
+            else:
+                number += 1
+                tickets.put("taken" if is_first else "waiting", replace(ticket, number=number))
+    configure(caller, config)
+    if secrets and not is_running:
+        (inbox := _inbox(caller.root)).keep(new[0].group, secrets)
+        inbox.poke()
+    return len({*there["taken"], *there["waiting"]} - {ticket.id for ticket in new})
+
+
+def _renewed(old: Ticket, new: Ticket) -> Ticket:
+    """A person has asked for it, so whatever held it back is tried again."""
+    about, args = replace(old.about, barren=0), old.args if new.args is None else new.args
+    return replace(
+        old, about=about, group=new.group, args=args, stopped_by=None, failed_starts=0, gap=None, doomed=[]
+    )
+
+
+def withdraw(caller: Caller, ids: list[str]) -> list[RunInfo]:
+    """Take runs out of the queue. One that is going must still be stopped on its nodes."""
+    tickets, wanted = Tickets(caller.root), set(ids)
+    ended = [
+        tickets.end(ticket, stage, "stopped", "it was stopped on request")
+        for stage in _LIVE
+        for ticket in tickets.each(stage)
+        if ticket.id in wanted
+    ]
+    if ended and os.path.exists(QueuePaths(caller.root).start):
+        with contextlib.suppress(NodeError):
+            _inbox(caller.root).poke()
+    return [run for run in ended if run]
+
+
+def read_queue(caller: Caller) -> QueueView:
+    if not os.path.isdir(caller.root.queue):
+        return QueueView([], [], None)
+    tickets = Tickets(caller.root)
+    # In the order in which a ticket moves, so that none is missed.
+    live = {ticket.id: ticket for stage in _LIVE for ticket in tickets.each(stage)}
+    ended = [ticket.about for ticket in tickets.each("ended")]
+    return QueueView(list(live.values()), ended, _status(caller.root) if live else None)
+
+
+def look_up(caller: Caller, run: str) -> QueueView:
+    """For a command that waits for the run. While that is in the queue, the command has a `hold`."""
+    if not (ticket := Tickets(caller.root).find(run, *_LIVE)):
+        return QueueView([], [], None)
+    if _hold_of(caller.root) not in _held:
+        hold(caller, True)
+    return QueueView([ticket], [], _status(caller.root))
+
+
+def _hold_of(root: Root) -> str:
+    return f"{QueuePaths(root).holds}/{os.getpid()}.lock"
+
+
+def dismiss(caller: Caller) -> None:
+    """End the supervisor, for its folder is about to go."""
+    paths = QueuePaths(caller.root)
+    discard(paths.start)
+    give_up_at = time.monotonic() + START_WAIT_S
+    while locks.is_held(paths.alive) and time.monotonic() < give_up_at:
+        time.sleep(0.05)
+
+
+def _status(root: Root) -> SupervisorStatus | None:
+    with contextlib.suppress(NodeError, OSError):
+        return _inbox(root).status() if os.path.exists(QueuePaths(root).start) else None
+    return None
+
+
+def _inbox(root: Root) -> Inbox:
+    """That of the supervisor, which is started if it has been killed."""
+    paths, give_up_at, started = QueuePaths(root), time.monotonic() + START_WAIT_S, None
+    while time.monotonic() < give_up_at and os.path.exists(paths.start):
+        if locks.is_held(paths.alive):
+            with contextlib.suppress(OSError):
+                if at := read_cache(paths.address, Endpoint):
+                    inbox = stand_in(Inbox, functools.partial(dial, at.address, at.port, Hello(at.token), 3))
+                    inbox.status()
+                    return inbox
+        elif started and started.poll():
+            break
+        elif not started or started.returncode == 0:
+            nothing = subprocess.DEVNULL
+            started = subprocess.Popen(
+                ["sh", paths.start], stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
+            )
+        time.sleep(0.02)
+    raise NodeError(f"the supervisor does not start. {paths.log} says why.")

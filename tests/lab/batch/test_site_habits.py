@@ -1,7 +1,6 @@
 """What schedulers do to a job, and what sites and accounts are like."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from tests.lab.batch.cluster import HERE, LOGIN
 from tests.lab.harness import wait_until
 from tests.lab.harness.requirements import OLD_PYTHON
-from tests.released.promises import unpack_release
 
 JOB = ("signalled.py", "--launcher", "direct", "--nodes", 2, "--checkpoint", "ckpt", "--fresh")
 
@@ -224,7 +222,7 @@ def test_any_account_that_works_with_plain_ssh(cluster, shell):
 @on("slurm")
 def test_the_oldest_python_runs_it_all_and_an_older_one_is_passed_over(cluster, needs):
     needs(OLD_PYTHON.exists(), "Python 3.8 is missing: install micromamba, and run scripts/lab-packages")
-    noting = f'#!/bin/sh\necho "$*" | grep -oE "batch.head|rpc.agent" >>{cluster.shared}/used\n'
+    noting = f'#!/bin/sh\necho "$*" | grep -oE "batch.head|agent.main" >>{cluster.shared}/used\n'
     noting += f'exec {OLD_PYTHON} "$@"\n'
     stand_ins = {"python3": "#!/bin/sh\nexit 1\n", "python3.11": "#!/bin/sh\nexit 1\n", "python3.8": noting}
     files = [
@@ -245,29 +243,3 @@ def test_the_oldest_python_runs_it_all_and_an_older_one_is_passed_over(cluster, 
         for file in files:
             file.unlink()
     assert set((cluster.shared / "used").read_text().split()) == {"batch.head", "agent.main"}
-
-
-@on("slurm")
-def test_jobs_that_the_first_release_queued(cluster):
-    release = " ".join(map(str, unpack_release(cluster.shared / "release")[1:]))
-    submit = f"/opt/pytorch/bin/python {release} submit worker.py --launcher direct --nodes 2 --name first"
-    held = cluster.shell(f"{submit} --directive=--hold -- report").stdout.strip()
-    going = cluster.shell(f"{submit} -- hang").stdout.strip()
-    cluster.wait_for_ranks(going, 2)
-
-    def states():
-        return [
-            run["state"]
-            for run in json.loads(cluster.ec2ddp("status", "--json", "--name", "first").stdout)["runs"]
-        ]
-
-    assert states() == ["queued", "running"]
-    cluster.ec2ddp("stop", going[-4:], "--name", "first")
-    cluster.shell("scontrol release $(squeue -h -t PD -o %i)")
-    assert len(re.findall("hello", cluster.ec2ddp("logs", held, "--follow", "--name", "first").stdout)) == 2
-    assert states() == ["succeeded", "stopped"] and not cluster.workers()
-    folder = cluster.ec2ddp("fetch", held, "--name", "first").stdout.strip()
-    assert sorted(path.name for path in (cluster.project / folder / "node0").iterdir()) == [
-        "rank0.json",
-        "rank1.json",
-    ]

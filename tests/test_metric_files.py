@@ -1,4 +1,4 @@
-"""`report` and the live view find the same losses in the files of other libraries."""
+"""`report` and the live view find the same losses in every kind of metrics file."""
 
 import io
 import os
@@ -12,17 +12,32 @@ import pytest
 
 import ec2ddp
 from ec2ddp.core.paths import Root
+from ec2ddp.metrics import find, tail
+from ec2ddp.metrics.events import EventReader
+from ec2ddp.metrics.readings import meaning
 from ec2ddp.node.agent import metric_files
-from ec2ddp.report import sources
-from ec2ddp.runs.metrics import tags, tailing
-from ec2ddp.runs.metrics.events import EventReader
-from ec2ddp.runs.metrics.files import readings
 from tests.metric_files import events, trainer_state, write
 
 EVENTS = "events.out.tfevents.1700000000.host.1.0"
 LATER = "events.out.tfevents.1700000009.a.1.0"
 CSV = "epoch,step,train_loss,val_acc,val_loss\n0,1,4.0,,\n0,2,2.0,,\n0,2,,0.75,9.0\n0,3,0.5,,\n"
+
+
+def jsonl(losses):
+    return "".join(f'{{"step": {step}, "loss": {loss}}}\n' for step, loss in enumerate(losses, 1))
+
+
 FORMS = {
+    "a deep metrics.jsonl": {"a/b/validation/metrics.jsonl": jsonl([4, 2, 0.5]).encode()},
+    "a resumed metrics.jsonl": {"metrics.jsonl": (jsonl([7] * 4) + jsonl([4, 2, 0.5]).upper()).encode()},
+    **{
+        f"{name} in {encoding}": {name: text.replace("\n", "\r\n").encode(encoding)}
+        for encoding in ("utf-8-sig", "utf-16")
+        for name, text in {
+            "metrics.jsonl": jsonl([4, 2, 0.5]),
+            "trainer_state.json": trainer_state([4, 2, 0.5]).decode(),
+        }.items()
+    },
     "event files of a restart": {
         f"b/{EVENTS}": events("train/loss", [4, 7, 7, 7]) + events("eval/loss", [9]),
         f"a/{LATER}": events("train/loss", [2, 0.5], 2, "tensor") + events("train/train_loss", [8], 3),
@@ -54,29 +69,31 @@ FORMS = {
 }
 
 
-def watched(folder, tails=None, asked=None):
+def live_view(asked):
     def read(file, offset, size):
-        (asked if asked is not None else []).append(size)
+        asked.append(size)
         return Path(file.path).read_bytes()[offset : offset + size]
 
-    return (tails or tailing.Tails()).losses(list(sources.metric_files(folder)), read)
+    return tail.LossTail(read)
+
+
+def watched(folder, view=None):
+    return (view or live_view([])).losses(list(find.files_in(folder)))
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_training_loss_is_found(tmp_path, form):
     write(tmp_path / "node0", FORMS[form])
-    metrics = sources.read_folder(tmp_path, ec2ddp.Console())
+    metrics = find.find_metrics(list(find.files_in(tmp_path)), len)
     assert [point.value for point in metrics.loss.points] == watched(tmp_path) == [4, 2, 0.5]
 
 
 def test_tags():
     best_first = ["train/loss", "train_loss_step", "loss", "train_loss_epoch", "train/ce_loss"]
-    assert sorted(set(best_first), key=tags.meaning) == best_first
+    assert sorted(set(best_first), key=meaning) == best_first
     others = "val_loss valLoss eval/loss Loss/test ood_loss train/loss_scale train_acc val/acc_top5 lr"
-    assert not any(map(tags.meaning, others.split()))
-    assert {tags.meaning(tag).quantity for tag in ("val_acc", "eval/accuracy", "Accuracy/test")} == {
-        "accuracy"
-    }
+    assert not any(map(meaning, others.split()))
+    assert {meaning(tag).quantity for tag in ("val_acc", "eval/accuracy", "Accuracy/test")} == {"accuracy"}
 
 
 def test_what_takes_precedence(tmp_path):
@@ -100,25 +117,34 @@ def test_events_may_come_in_any_pieces():
 
 
 def test_the_live_view_asks_for_ends_and_new_bytes_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(tailing, "EVENTS_TAIL_BYTES", 1000)
-    monkeypatch.setattr(tailing, "TEXT_TAIL_BYTES", 1000)
+    monkeypatch.setattr(tail, "EVENTS_TAIL_BYTES", 1000)
+    monkeypatch.setattr(tail, "TEXT_TAIL_BYTES", 1000)
     rows = "step,loss\n" + "".join(f"{step},{step}\n" for step in range(500))
-    tails, asked, more = tailing.Tails(), [], events("loss", [0.5], 501)
+    view, more = live_view(asked := []), events("loss", [0.5], 501)
     for name, data in {
         "trainer_state.json": trainer_state(range(500)),
         "metrics.csv": rows.encode(),
         EVENTS: events("loss", range(500)),
     }.items():
-        losses = watched(write(tmp_path, {name: data}), tails)
+        losses = watched(write(tmp_path, {name: data}), view)
         assert 5 < len(losses) < 200 and losses == list(range(500))[-len(losses) :]
-    assert watched(write(tmp_path, {EVENTS: data + more}), tails, asked)[-2:] == [499, 0.5]
+    asked.clear()
+    assert watched(write(tmp_path, {EVENTS: data + more}), view)[-2:] == [499, 0.5]
     assert asked == [len(more)]
+    losses = watched(write(tmp_path, {"metrics.jsonl": jsonl(range(500)).encode()}), view)
+    assert 5 < len(losses) < 200 and losses == list(range(500))[-len(losses) :]
+    assert asked == [len(more), 1000]
+
+
+def test_the_live_view_ends_with_the_exact_loss_and_looks_past_a_file_without_one(tmp_path):
+    write(tmp_path, {"metrics.jsonl": b'{"accuracy": 1}', EVENTS: events("loss", range(1202))})
+    assert watched(tmp_path)[-1] == 1201
 
 
 def test_a_long_trainer_state_is_not_held_in_memory():
-    file = io.BytesIO(data := trainer_state(range(12_000)))
+    file = io.BufferedReader(io.BytesIO(data := trainer_state(range(12_000))))
     tracemalloc.start()
-    assert sum(1 for _ in readings("trainer_state.json", file)) == 12_001
+    assert sum(1 for _ in find.parse("trainer_state.json", file)) == 12_001
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < len(data) / 2

@@ -1,9 +1,12 @@
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from ec2ddp.console import Console
-from ec2ddp.runs import project
+from ec2ddp.errors import UsageError
+from ec2ddp.runs import project, shell_jobs
 from ec2ddp.runs.resolving import files_of
 from ec2ddp.settings.job import Job
 
@@ -81,3 +84,26 @@ def test_an_ignore_file_as_people_save_it(folder, encoding):
 def test_a_comment_in_an_old_encoding_spoils_no_ignore_file(folder):
     (folder / ".ec2ddpignore").write_bytes("# café\nnotes/\n".encode("latin-1"))
     assert set(project.scan(folder).files) == SENT
+
+
+def test_a_shell_script_that_bash_would_misread_is_refused(tmp_path):
+    def check(content):
+        (tmp_path / "a.sh").write_bytes(content)
+        shell_jobs.check_shell_script(Job("a.sh", project=str(tmp_path)))
+
+    for fine in (b"", b"true", "# café\ntrue\n".encode(), "# café\ntrue\n".encode("latin-1")):
+        check(fine)
+    for saved in (b"true\r\n", "true\n".encode("utf-8-sig"), "true\n".encode("utf-16")):
+        with pytest.raises(UsageError, match="dos2unix"):
+            check(saved)
+
+
+def test_one_module_chooses_the_encoding_of_users_files():
+    choosing = re.compile(
+        r"""["']utf.?(8.sig|16|32)|detect_encoding|BOM_|\\ufeff|\\xef\\xbb|\\xff\\xfe|\\xfe\\xff"""
+        r"""|["'](latin.?1|cp1252)|chardet|charset_normalizer""",
+        re.IGNORECASE,
+    )
+    top = Path(__file__).parents[1] / "src/ec2ddp"
+    found = [str(path.relative_to(top)) for path in top.rglob("*.py") if choosing.search(path.read_text())]
+    assert found == ["core/files/text.py"]

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from ec2ddp.cli.report import report
 from ec2ddp.errors import Ec2ddpError, UsageError
-from ec2ddp.report import curves, page
+from ec2ddp.metrics import curves, find
+from ec2ddp.report import page
 
 ROWS = [
     {"step": 10, "loss": 2.0, "samples_per_second": 100, "seconds": 1},
@@ -125,7 +126,7 @@ def test_a_long_file_takes_little_memory_and_keeps_its_extremes(tmp_path):
     rows = ({"step": step, "loss": step, "accuracy": float(step == 777)} for step in range(1, 20_001))
     path.write_text("\n".join(map(json.dumps, rows)))
     tracemalloc.start()
-    metrics = curves.read_metrics(path)
+    metrics = find.find_metrics(list(find.files_in(tmp_path)), len)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size

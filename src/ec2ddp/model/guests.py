@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import UsageError
 from ec2ddp.model.units import count
 
@@ -35,8 +36,7 @@ class Guest:
 def read_guest(key_or_file: str | os.PathLike[str]) -> Guest:
     if not os.path.isfile(path := os.path.expanduser(key_or_file)):
         return _parse(os.fspath(key_or_file))
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return _parse(file.read(MAX_FILE_BYTES))
+    return _parse(read_text(path, MAX_FILE_BYTES))
 
 
 def choose_guest(guests: Sequence[Guest], which: str | os.PathLike[str]) -> Guest:

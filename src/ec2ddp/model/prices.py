@@ -11,6 +11,7 @@ from typing import Any
 
 from ec2ddp import bundled, state
 from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import DamagedError
 
 
@@ -41,7 +42,7 @@ def _rows() -> dict[tuple[str, str], dict[str, str]]:
     """Of the shipped and the refreshed row, the newer one."""
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for path in filter(Path.exists, (bundled.infra("prices.csv"), refreshed_table())):
-        table = path.read_text(encoding="utf-8-sig", errors="replace")
+        table = read_text(path)
         if not table.endswith("\n") or not all(row.get("offered") for row in _parse(table)):
             raise DamagedError(f"{path} is damaged. Delete it. `ec2ddp cost --refresh` writes it anew.")
         for row in _parse(table):

@@ -7,6 +7,7 @@ from pathlib import Path
 from ec2ddp import state
 from ec2ddp.core import parallel
 from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.text import read_text
 from ec2ddp.core.rpc import openssh
 from ec2ddp.errors import DamagedError
 from ec2ddp.model.cluster import Cluster, Host
@@ -28,9 +29,7 @@ def own_key_files() -> dict[str, Path]:
     listed = [
         path for path in Path.home().glob(".ssh/*.pub") if path.is_file() and path.with_suffix("").exists()
     ]
-    return {
-        " ".join(path.read_text("utf-8-sig", "replace").split()[:2]): path.with_suffix("") for path in listed
-    }
+    return {" ".join(read_text(path).split()[:2]): path.with_suffix("") for path in listed}
 
 
 def identity(name: str) -> Path:

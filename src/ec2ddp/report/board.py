@@ -14,11 +14,12 @@ from typing import IO
 from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError
+from ec2ddp.metrics.find import files_in
 from ec2ddp.model.runs import RunInfo, select_runs
 from ec2ddp.node.agent.metric_files import EVENTS, kind_of
 from ec2ddp.remote.session import Session
-from ec2ddp.report import board_server, folders, sources
-from ec2ddp.runs.metrics.mirroring import Mirror
+from ec2ddp.report import board_server, folders
+from ec2ddp.runs.live_metrics import EventCopier
 
 START_WAIT_S = 90
 FIRST_COPY_WAIT_S = 10
@@ -86,7 +87,7 @@ def _address(server: subprocess.Popen[str], port: int | None, errors: IO[str]) -
 
 def _link_events(run: Path, to: Path) -> None:
     """Links to the files alone, or TensorBoard would search all outputs again and again."""
-    files = [file for file in sources.metric_files(run) if kind_of(file.name) == EVENTS]
+    files = [file for file in files_in(run) if kind_of(file.name) == EVENTS]
     of_nodes = {Path(file.name).name for file in files if file.name.startswith("node")}
     for file in files:
         if file.name.startswith("node") or Path(file.name).name not in of_nodes:  # The save repeats them.
@@ -127,12 +128,13 @@ def open_board(
         folder = Path(parts.enter_context(tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True)))
         for name, run_folder in linked.items():
             _link_events(run_folder, folder / name)
-        mirror = Mirror(session, live, choose, folder, console) if session else None
-        parts.callback(mirror.close if mirror else int)
+        copier = EventCopier(session, live, choose, folder, console) if session else None
+        if copier:
+            parts.callback(copier.close)
         errors = parts.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         server = parts.enter_context(_serving(folder, port, errors))
         url = _address(server, port, errors)
-        if (not mirror or mirror.has_copied.wait(FIRST_COPY_WAIT_S)) and not any(folder.iterdir()):
+        if (not copier or copier.has_copied.wait(FIRST_COPY_WAIT_S)) and not any(folder.iterdir()):
             console.warn("there are no event files yet. `ec2ddp report --html` draws other metrics too.")
         ids = list(dict.fromkeys([*linked, *(run.id for run in live)]))
         return Board(url, ids, server, errors, parts.pop_all())

@@ -9,13 +9,16 @@ from typing import Any
 
 from ec2ddp.console import Console
 from ec2ddp.errors import DamagedError, Ec2ddpError, NewerFormatError, UsageError
+from ec2ddp.metrics.curves import Metrics
+from ec2ddp.metrics.find import files_in, find_metrics
+from ec2ddp.metrics.readings import finite
 from ec2ddp.model.runs import matching
-from ec2ddp.report.curves import Metrics
-from ec2ddp.report.sources import metric_files, read_folder
-from ec2ddp.runs.metrics.values import finite
+from ec2ddp.model.units import format_size
+from ec2ddp.node.agent.metric_files import MetricFile
 from ec2ddp.runs.results import FETCHED, RECORD
 
 LARGEST_RECORD_BYTES = 4 << 20
+SLOW_TO_READ_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ def _is_run(folder: Path) -> bool:
 
 def _at(path: Path) -> list[Path]:
     """A run, a folder of runs, or else any folder in which some library has logged."""
-    return [path] if _is_run(path) else _runs_in(path) or [path] * any(metric_files(path))
+    if _is_run(path):
+        return [path]
+    return _runs_in(path) or ([path] if any(files_in(path)) else [])
 
 
 def _runs_in(root: Path) -> list[Path]:
@@ -124,8 +129,12 @@ def _amounts(value: object) -> dict[str, float | None]:
 
 
 def read_run(folder: Path, console: Console) -> Measured:
+    def announce(files: Sequence[MetricFile]) -> None:
+        if (size := sum(file.size for file in files)) > SLOW_TO_READ_BYTES:
+            console.say(f"Reading {format_size(size)} of metrics")
+
     record, record_note = _record(folder)
-    metrics = read_folder(folder, console)
+    metrics = find_metrics(list(files_in(folder)), announce)
     started, ended = finite(record.get("started")), finite(record.get("ended"))
     paused_s = finite(record.get("paused_s")) or 0
     args, params, pace = record.get("args"), record.get("params"), metrics.pace.mean()

@@ -14,8 +14,9 @@ from typing import Any
 from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import SettingError
-from ec2ddp.runs.project import read_text, scan
+from ec2ddp.runs.project import scan
 from ec2ddp.runs.shell_jobs import shell_text
 from ec2ddp.settings.job import Job
 

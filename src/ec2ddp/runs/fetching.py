@@ -19,13 +19,12 @@ from ec2ddp.errors import Ec2ddpError, HostError, UsageError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import matching
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.agent.metric_files import JSONL
+from ec2ddp.node.agent.metric_files import KINDS
 from ec2ddp.node.runs.outputs import checkpoint_place
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying, results, saves
 from ec2ddp.runs.copies import Copy, OnNode, copies_of, on_each_copy
-from ec2ddp.runs.metrics import copying
-from ec2ddp.runs.metrics.files import KINDS
+from ec2ddp.runs.live_metrics import copy_from_outputs, copy_from_save
 
 OTHER_FETCH_WAIT_S = 6 * 3600
 # Apart from the save and the outputs, or `train --from` would take these files for a checkpoint.
@@ -120,15 +119,15 @@ def _fetch_copy(copy: Copy, run: RunInfo, folder: Path, placed: set[str], consol
 
 
 def fetch_metrics(session: Session, wanted: Sequence[str], to: Path, console: Console) -> None:
-    """Only what `report` reads, of the runs named or else of all."""
-    known, kinds = querying.survey_runs(session)[0], (JSONL, *KINDS)
+    """Fetches only what `report` reads, of the runs named or else of all."""
+    known = querying.survey_runs(session)[0]
     ids = {index: run.names for index, run in enumerate(known)}
     for run in [known[index] for name in wanted for index in matching(name, ids)] if wanted else known:
         folder = results.begin(to, run)
         for copy in copies_of(session, replace(run, nodes=1, hosts=run.hosts[:1]), console)[0]:
-            copying.from_outputs(copy, kinds, folder)
+            copy_from_outputs(copy, KINDS, folder)
         if run.lineage and run.attempts and (store := session.store):
-            copying.from_save(store, run, kinds, folder / SAVED_METRICS, range(1))
+            copy_from_save(store, run, KINDS, folder / SAVED_METRICS, range(1))
 
 
 def look_over(session: Session, known: Sequence[RunInfo], console: Console) -> dict[str, list[Copy]]:

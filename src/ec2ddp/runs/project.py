@@ -1,6 +1,5 @@
 """Which files of a project are deployed: git's view of it, less .ec2ddpignore and what never travels."""
 
-import json
 import os
 import re
 import stat
@@ -12,6 +11,7 @@ from pathlib import Path
 from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.core.files.listing import Listing, signature, total_size
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import UsageError
 from ec2ddp.model.units import format_size
 
@@ -153,13 +153,6 @@ def _git(folder: Path, *args: str) -> bytes:
     return done.stdout
 
 
-def read_text(path: Path, limit: int) -> str:
-    """As people save it: in UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
-    with path.open("rb") as file:
-        content = file.read(limit)
-    return content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n")
-
-
 def _walk(folder: Path, prefix: str, rules: list[tuple[str, Callable[[str], bool]]]) -> Iterator[str]:
     """Without git, .gitignore files still count."""
     if matcher := _matcher(folder / prefix / ".gitignore"):
@@ -180,9 +173,8 @@ def _matcher(path: Path) -> Callable[[str], bool] | None:
         return None
     import pathspec
 
-    content = path.read_bytes()
     try:
-        text = content.decode(json.detect_encoding(content), "surrogateescape")
+        text = read_text(path, errors="surrogateescape")  # As the names of files are decoded.
         return pathspec.GitIgnoreSpec.from_lines(text.splitlines()).match_file
     except ValueError as error:
         raise UsageError(f"{path}: {error}. Write it like a .gitignore.") from None

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ec2ddp.console import Console
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import SettingError, UsageError
-from ec2ddp.runs.project import read_text
 from ec2ddp.settings.job import Job
 
 MAX_BYTES = 1_000_000
@@ -30,9 +30,10 @@ def shell_text(job: Job) -> str:
 
 
 def check_shell_script(job: Job) -> None:
-    with (job.folder / str(job.script)).open("rb") as file:
-        first = file.readline(MAX_BYTES)
-    if first.endswith(b"\r\n") or first.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
+    """Refuses a script whose first line bash, which takes it byte by byte, would not read as text."""
+    with (path := job.folder / str(job.script)).open("rb") as file:
+        for_bash = file.readline(MAX_BYTES).decode(errors="replace")
+    if not read_text(path, MAX_BYTES).startswith(for_bash):
         raise UsageError(
             f"{job.script} was saved for Windows, with CRLF or a byte order mark, which bash cannot read. "
             "Convert it with `dos2unix`."

@@ -1,4 +1,4 @@
-"""What the live view shows, gathered so that a host which has gone silent holds up no other."""
+"""Gathers what the live view shows, so that a host which has gone silent holds up no other."""
 
 import functools
 import time
@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from ec2ddp.core import parallel
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
+from ec2ddp.metrics.tail import LossTail
 from ec2ddp.model.cluster import Cluster, Host
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.metric_files import MetricFile, list_metric_files
 from ec2ddp.node.agent.samples import Sample, take_sample
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
-from ec2ddp.runs.metrics.copying import SEARCH_S, read_part
-from ec2ddp.runs.metrics.tailing import Tails
+from ec2ddp.runs.live_metrics import SEARCH_S, read_part
 
 EVERY_S = 2
 SILENT_AFTER_S = 8
@@ -67,7 +67,7 @@ class _Sampler:
         self._pending: dict[str, Future[_Answer]] = {}
         self._latest: dict[str, _Answer] = {}
         self._before: dict[str, Sample] = {}
-        self._tails: dict[str, tuple[str, Tails]] = {}
+        self._tails: dict[str, tuple[str, LossTail]] = {}
 
     def ask(self, patience_s: float) -> None:
         session, fresh = self._session, self._fresh()
@@ -123,7 +123,7 @@ class _Sampler:
             known = querying.merged(self._session.call(node, run_calls.list_runs))
             run = _current(known)
             sample = self._session.call(node, take_sample, node.address, run.id if run else None)
-            if run and not sample.losses and self._may_have_loss(node, run):
+            if run and self._may_have_loss(node, run):
                 sample = sample._replace(losses=self._logged_losses(node, run))
         except Ec2ddpError:
             self._session.drop(node)
@@ -131,7 +131,7 @@ class _Sampler:
         return _Answer(time.monotonic(), known, sample)
 
     def _may_have_loss(self, node: Host, run: RunInfo) -> bool:
-        """Every rank may log, so a node is asked only while none before it has a loss."""
+        """Whether to ask this node. Every rank may log, and the first that has a loss counts."""
         names = run.node_names
         earlier = names[: names.index(node.name)] if node.name in names else []
         answers = [answer for name, answer in self._fresh().items() if name in earlier]
@@ -143,9 +143,9 @@ class _Sampler:
 
     def _logged_losses(self, node: Host, run: RunInfo) -> list[float]:
         if node.name not in self._tails or self._tails[node.name][0] != run.id:
-            self._tails[node.name] = run.id, Tails()
+            self._tails[node.name] = run.id, LossTail(functools.partial(self._read, node))
         files = self._session.call(node, list_metric_files, run.id, run.over, SEARCH_S)
-        return self._tails[node.name][1].losses(files or [], functools.partial(self._read, node))
+        return self._tails[node.name][1].losses(files or [])
 
     def _read(self, node: Host, file: MetricFile, offset: int, size: int) -> bytes:
         pieces: list[bytes] = []

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ec2ddp import bundled
 from ec2ddp.core.files.documents import Document, Format
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import Ec2ddpError, SettingError, UsageError
 from ec2ddp.settings.cluster import ClusterSpec, Target
 from ec2ddp.settings.fields import Settings, from_text
@@ -87,21 +88,22 @@ def write_example(target: Target) -> None:
 
 def _read(path: Path) -> Mapping[str, _Entry]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        content = read_text(path, MAX_BYTES + 1, "strict")
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except FileNotFoundError:
         if path.with_suffix(".yml").exists():
             raise UsageError(f"Rename ec2ddp.yml to {FILE_NAME}, or its settings are not read.") from None
         return {}
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
+    if len(content.encode()) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MAX_BYTES // 1024} kB.")
     return _parse(path, content)
 
 
 @functools.cache
-def _parse(path: Path, content: bytes) -> Mapping[str, _Entry]:
+def _parse(path: Path, content: str) -> Mapping[str, _Entry]:
     import yaml
 
     try:
@@ -112,7 +114,7 @@ def _parse(path: Path, content: bytes) -> Mapping[str, _Entry]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path} line {line}: this is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UsageError(f"{path} holds control characters. Save it as plain UTF-8 text.") from None
     if document is None or document.value == "":
         return {}
     if not isinstance(document, yaml.MappingNode):
@@ -151,7 +153,7 @@ def _converted(path: Path, key: str, entry: _Entry) -> _Entry:
         raise UsageError(f"{where}: {error.problem}") from None
 
 
-def _check_nesting(path: Path, content: bytes) -> None:
+def _check_nesting(path: Path, content: str) -> None:
     import yaml
 
     depth = 0

@@ -1,4 +1,4 @@
-"""Finding the files in which a run logs its metrics, and sending parts of them. The laptop parses them."""
+"""Finds the files in which a run logs its metrics, and sends parts of them. The laptop parses them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.node.runs.workspace import given
 
-JSONL, EVENTS, CSV, TRAINER_STATE = "metrics.jsonl", "tfevents", "metrics.csv", "trainer_state.json"
+JSONL, EVENTS, CSV, TRAINER_STATE = KINDS = "metrics.jsonl", "tfevents", "metrics.csv", "trainer_state.json"
 LEAST_REST_S = 3
 # A search rests this many times as long as it took, so that a large folder costs the job next to nothing.
 REST_FACTOR = 100
@@ -36,7 +36,7 @@ def kind_of(path: str) -> str | None:
 
 
 def _walk(paths: RunPaths, found: dict[str, str]) -> Iterator[None]:
-    """Upper folders first. It yields often, so that it can be left and taken up again."""
+    """Adds metrics files to `found`, upper folders first. It yields often, so that it can be paused."""
     pending = collections.deque([(paths.work, "")])
     plan, inputs = PLAN.read_cache(paths.plan), None
     if plan and plan.uses_head_folder:
@@ -81,7 +81,7 @@ _searches: dict[tuple[str, bool], _Search] = {}
 
 
 def list_metric_files(caller: Caller, run: str, is_over: bool, patience_s: float) -> list[MetricFile] | None:
-    """Those found so far, with their present sizes. None if this node has no such run."""
+    """Lists the files found so far, with their present sizes. None if this node has no such run."""
     paths = caller.root.run(run)
     if not os.path.exists(paths.plan):
         return None

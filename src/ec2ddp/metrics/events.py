@@ -1,4 +1,4 @@
-"""TensorBoard's event files, in pieces of any size.
+"""Reads TensorBoard's event files, in pieces of any size.
 
 TensorBoard's own loader imports TensorFlow where there is one, and without it cannot start in the middle of a
 file. So the records are cut here, and checked and decoded by TensorBoard's code.
@@ -13,8 +13,7 @@ from typing import IO, Any
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from ec2ddp.runs.metrics.tags import meaning
-from ec2ddp.runs.metrics.values import Reading, number
+from ec2ddp.metrics.readings import Reading, meaning, number
 
 # Larger ones hold images or graphs, and are passed over without being kept.
 LARGEST_RECORD_BYTES = 1 << 20
@@ -54,7 +53,7 @@ def _decode(record: bytes, checksum: int) -> list[Reading] | None:
 
 
 class EventReader:
-    """It may start anywhere. There, and after damage, it looks for the next record."""
+    """Decodes a stream of events from any offset. There, and after damage, it seeks the next record."""
 
     def __init__(self) -> None:
         self.unfinished = b""
@@ -75,15 +74,17 @@ class EventReader:
             if is_whole:
                 at = end + _CHECKSUM.size
             else:
-                yield from () if self._is_lost else [None]
+                if not self._is_lost:
+                    yield None
                 likely = _LIKELY_HEADER.search(data, at + 1)
                 at = likely.start() if likely else len(data) - _HEADER.size + 1
             self._is_lost = not is_whole
         self.unfinished, self._to_skip = data[at:], max(0, at - len(data))
 
 
-def readings(file: IO[bytes]) -> Iterator[Reading | None]:
+def read_events(file: IO[bytes]) -> Iterator[Reading | None]:
     reader = EventReader()
     while piece := file.read(1 << 16):
         yield from reader.feed(piece)
-    yield from [None] if reader.unfinished else ()
+    if reader.unfinished:
+        yield None

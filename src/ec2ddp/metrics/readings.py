@@ -1,11 +1,13 @@
-"""Which of a script's own names are its training loss and its held-out accuracy."""
+"""A logged value, and which of a script's own tags are its training loss and its held-out accuracy."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+LARGEST_VALUE = 1e100  # Beyond it a value counts as infinite, so that sums cannot overflow.
 LOSS, ACCURACY = "loss", "accuracy"
 _TRAINING = {"train", "training", "trn"}
 _VALIDATION = {"val", "valid", "validate", "validation", "eval", "evaluation", "dev", "holdout", "heldout"}
@@ -14,6 +16,33 @@ _FILLERS = {"epoch", "total", "avg", "average", "mean", "metric", "metrics", "sc
 _OF_LOSS = {"loss", "losses", "step", "batch", "iter", "iteration", "per", "running", "samples", "lm"}
 _OF_ACCURACY = {"acc", "accuracy", "top", "1"}
 _NO_LOSS = {"scale", "scaler", "weight", "coef", "std", "var", "min", "max", "best", "grad", "time"}
+
+
+class Reading(NamedTuple):
+    """One value of a tag. In place of a part that it cannot read, a reader yields None."""
+
+    tag: str
+    step: float
+    value: float
+    wall_time: float | None = None
+
+
+def number(value: object) -> float | None:
+    """Converts to a float: None if there is no number, and NaN if it is not finite."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        result = float(value)
+    except ValueError:
+        return None
+    except OverflowError:
+        return math.nan
+    return result if abs(result) <= LARGEST_VALUE else math.nan
+
+
+def finite(value: object) -> float | None:
+    result = number(value)
+    return None if result is None or math.isnan(result) else result
 
 
 class Meaning(NamedTuple):
@@ -28,7 +57,7 @@ def _words(name: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def meaning(tag: str, split: str = "") -> Meaning | None:
-    """`split` is what the file's folder says, which counts where the tag itself says nothing."""
+    """Classifies a tag. `split` is what the file's folder says, and counts if the tag says nothing."""
     listed = _words(tag)
     words = set(listed)
     if split and not words & (_TRAINING | _HELD_OUT):
@@ -45,7 +74,7 @@ def meaning(tag: str, split: str = "") -> Meaning | None:
 
 
 def splits(names: Iterable[str]) -> dict[str, str]:
-    """Keras and `add_scalars` log one tag into several folders, such as `validation` or `Loss_val`."""
+    """Gives each file the split that its folder names, as Keras and `add_scalars` do with `Loss_val`."""
     folders = {name: _words(PurePosixPath(name).parent.name) for name in names}
     trained = {tuple(words[:-1]) for words in folders.values() if words and words[-1] in _TRAINING}
 

@@ -22,12 +22,13 @@ class Check:
 
 
 def judged(name: str, faults: Sequence[str], status: str, fine: str, fix: str) -> Check:
+    """Makes a check with `status` if there are faults, and else one that is ok and says `fine`."""
     more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
     return Check(name, status, "; ".join(faults[:6]) + more, fix) if faults else Check(name, "ok", fine)
 
 
 def advise(model_mb: float, step_ms: float, gbit_per_s: float, ranks: int) -> Check:
-    """`model_mb` is the size of the trained parameters in fp32, and `gbit_per_s` a bus bandwidth."""
+    """Recommends a way to sync, for parameters of `model_mb` in fp32 and this bus bandwidth."""
     model_ms = model_mb * 8 / gbit_per_s
     ring_ms = 2 * (ranks - 1) / ranks * model_ms
 

@@ -111,7 +111,7 @@ class Cluster:
 
     @property
     def ssh_config(self) -> Path | None:
-        """Hosts that ec2ddp has made are reached with a config of their own."""
+        """The path of the cluster's own SSH config, if ec2ddp has made its hosts."""
         return state.ssh_config(self.name) if self.user else None
 
     def host(self, name: str) -> Host:

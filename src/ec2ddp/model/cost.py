@@ -49,13 +49,13 @@ class Machine:
 
     @property
     def running_hourly_usd(self) -> float | None:
-        """The instance and its public address, which both stop billing when it stops."""
+        """The price of the instance and its public address, which both stop billing when it stops."""
         address_usd = 0 if self.is_private else prices.public_address_hour().usd
         return self.price.usd + address_usd if self.price else None
 
 
 def disk_mibps(instance_type: str) -> int:
-    """125 MiB/s for each 16 vCPUs, which every GPU type's link to EBS sustains. A size tells its vCPUs."""
+    """Chooses a disk's throughput: 125 MiB/s for each 16 vCPUs, which every GPU type's link sustains."""
     family, _, size = instance_type.partition(".")
     if family == "g3":  # The classic preset stays the recipe that it names, at the same price.
         return FREE_MIBPS
@@ -66,7 +66,7 @@ def disk_mibps(instance_type: str) -> int:
 def with_given_price(
     usd: float | None, node: Price | None, bastion: Price | None, disk: Price | None
 ) -> tuple[Price | None, Price | None, Price | None]:
-    """`--price` is a node's. It also stands for an unknown bastion price and includes an unknown disk's."""
+    """Applies `--price` to the node, and to a bastion with no price. It includes a disk with no price."""
     if not usd:
         return node, bastion, disk
     given = Price(usd, "--price", time.strftime("%Y-%m-%d"))
@@ -92,7 +92,7 @@ def _line(item: str, quantity: float, price: Price | None, hours_per_unit: float
 def itemise(
     node: Machine, nodes: int, bastion: Machine | None, stopped: Iterable[Machine] = ()
 ) -> list[Line]:
-    """Running machines, and the disks of those and of the stopped ones."""
+    """Lists the costs of running machines, and of the disks of those and of the stopped ones."""
     running = [node] * nodes + ([bastion] if bastion else [])
     every = [*running, *stopped]
     disk_gb, bought_mibps = sum(m.disk_gb for m in every), sum(m.disk_mibps - FREE_MIBPS for m in every)

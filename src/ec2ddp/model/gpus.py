@@ -1,4 +1,4 @@
-"""From GPUs by name, such as `A100-80GB:8`, to the instance types that have them."""
+"""Finds the instance types that have GPUs given by name, such as `A100-80GB:8`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from ec2ddp.errors import SettingError
 
-_WISH = re.compile(
+_REQUEST = re.compile(
     r"([a-z][\w-]{0,39}?)(?:[-_](\d{1,4})gi?b?)?(?::([1-9]\d{0,2}))?", re.ASCII | re.IGNORECASE
 )
 
 
-class Wish(NamedTuple):
+class GpuRequest(NamedTuple):
     name: str
     gb: int | None
     gpus: int
@@ -25,17 +25,17 @@ class GpuType(NamedTuple):
 
     @property
     def gb(self) -> int:
-        """As it is sold. AWS lists some GPUs' memory in decimal units, and others' in binary ones."""
+        """The memory as it is sold. AWS lists some in decimal units, and some in binary ones."""
         return round(self.mib / 1024 if self.mib % 1024 == 0 else self.mib * 2**20 / 1e9)
 
     def has_memory(self, gb: int | None) -> bool:
         return gb is None or gb == self.gb or abs(gb - self.mib / 1024) <= 1
 
 
-def parse_wish(text: str, key: str = "gpus") -> Wish:
-    if not (match := _WISH.fullmatch(text)):
+def parse_gpus(text: str, key: str = "gpus") -> GpuRequest:
+    if not (match := _REQUEST.fullmatch(text)):
         raise SettingError(key, f"{text!r} is not a GPU's name with a count, such as H100:8 or A100-80GB:8.")
-    return Wish(match[1], int(match[2]) if match[2] else None, int(match[3] or 1))
+    return GpuRequest(match[1], int(match[2]) if match[2] else None, int(match[3] or 1))
 
 
 def in_table() -> list[GpuType]:
@@ -49,10 +49,10 @@ def in_table() -> list[GpuType]:
     ]
 
 
-def expand(wishes: Sequence[str], known: Iterable[GpuType]) -> list[GpuType]:
-    """Of two entries for one type, the later counts."""
+def expand(requests: Sequence[str], known: Iterable[GpuType]) -> list[GpuType]:
+    """Lists the types that fit the requests. Of two entries for one type, the later counts."""
     types = sorted({one.instance_type: one for one in known}.values())
-    return list(dict.fromkeys(one for text in wishes for one in _matching(text, types)))
+    return list(dict.fromkeys(one for text in requests for one in _matching(text, types)))
 
 
 def _plain(name: str) -> str:
@@ -60,9 +60,9 @@ def _plain(name: str) -> str:
 
 
 def _matching(text: str, types: list[GpuType]) -> list[GpuType]:
-    wish = parse_wish(text)
-    named = [one for one in types if _plain(one.name) == _plain(wish.name)]
-    if found := [one for one in named if one.gpus == wish.gpus and one.has_memory(wish.gb)]:
+    request = parse_gpus(text)
+    named = [one for one in types if _plain(one.name) == _plain(request.name)]
+    if found := [one for one in named if one.gpus == request.gpus and one.has_memory(request.gb)]:
         return found
     if named:
         sold = sorted({(one.gb, one.gpus) for one in named})
@@ -71,6 +71,6 @@ def _matching(text: str, types: list[GpuType]) -> list[GpuType]:
     import difflib
 
     names = {_plain(one.name): one.name.replace(" ", "-") for one in types}
-    near = [names[close] for close in difflib.get_close_matches(_plain(wish.name), names, 4, 0.5)]
+    near = [names[close] for close in difflib.get_close_matches(_plain(request.name), names, 4, 0.5)]
     hint = f"Did you mean {' or '.join(near)}?" if near else f"It has {', '.join(sorted(names.values()))}."
-    raise SettingError("gpus", f"AWS has no GPU named {wish.name!r}. {hint}")
+    raise SettingError("gpus", f"AWS has no GPU named {request.name!r}. {hint}")

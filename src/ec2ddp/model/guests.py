@@ -1,4 +1,4 @@
-"""A teammate's public key."""
+"""Reads and checks a teammate's public key."""
 
 import base64
 import contextlib
@@ -24,7 +24,7 @@ class Guest:
 
     @property
     def fingerprint(self) -> str:
-        """As `ssh-keygen -l` shows it."""
+        """The key's hash, as `ssh-keygen -l` shows it."""
         digest = hashlib.sha256(base64.b64decode(self.key.split()[1])).digest()
         return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 

@@ -44,7 +44,7 @@ def preset(name: str | None) -> Preset:
 
 
 def node_image(instance_type: str) -> ImageFamily:
-    """Current images have no driver for the oldest GPUs."""
+    """Chooses the image by the type, since current images have no driver for the oldest GPUs."""
     data = _data()
     by_family = data["node_images"]
     return ImageFamily(**data["images"][by_family.get(instance_type.partition(".")[0], by_family["default"])])

@@ -39,7 +39,7 @@ def refreshed_table() -> Path:
 
 
 def _rows() -> dict[tuple[str, str], dict[str, str]]:
-    """Of the shipped and the refreshed row, the newer one."""
+    """Reads the shipped and the refreshed table, and keeps the newer of two rows."""
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for path in filter(Path.exists, (bundled.infra("prices.csv"), refreshed_table())):
         table = read_text(path)

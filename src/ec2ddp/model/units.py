@@ -12,7 +12,7 @@ _CLOCK = re.compile(r"([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])")
 
 
 def parse_duration(text: str, key: str) -> int:
-    """Seconds in `45s`, `1h30m` or `HH:MM:SS`. `key` names the setting in the error."""
+    """Returns the seconds in `45s`, `1h30m` or `HH:MM:SS`. `key` names the setting in the error."""
     cleaned = str(text).strip().lower()
     if clock := _CLOCK.fullmatch(cleaned):
         seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
@@ -26,12 +26,12 @@ def parse_duration(text: str, key: str) -> int:
 
 
 def parse_limit(text: str, key: str) -> int | None:
-    """A duration, or None for `off`."""
+    """Parses a duration, or gives None for `off`."""
     return None if str(text).strip().lower() == "off" else parse_duration(text, key)
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `1h30m`, `45s`."""
+    """Shows the two largest units: `1h30m`, `45s`."""
     left = max(0, round(seconds))
     parts: list[tuple[int, str]] = []
     for unit, size in _UNIT_S.items():

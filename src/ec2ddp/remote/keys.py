@@ -20,7 +20,7 @@ def private_key(name: str) -> Path:
 
 
 def guest_key(name: str) -> Path:
-    """Exists if the cluster is someone else's, and holds the public key that they have shared it with."""
+    """The file with the public key that a teammate's cluster is shared with. One's own has none."""
     return state.cluster_folder(name) / "guest.pub"
 
 
@@ -33,7 +33,7 @@ def own_key_files() -> dict[str, Path]:
 
 
 def identity(name: str) -> Path:
-    """What this machine logs in with. A public key stands for its private half in ssh-agent."""
+    """The key that this machine logs in with. A public key stands for its private half in ssh-agent."""
     shared = guest_key(name)
     return own_key_files().get(shared.read_text().strip(), shared) if shared.exists() else private_key(name)
 
@@ -48,7 +48,7 @@ def known_hosts(name: str) -> Path:
 
 
 def public_half(path: Path) -> str:
-    """Makes the key if there is none."""
+    """Returns the public half of a private key, which is made if there is none."""
     from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -71,7 +71,7 @@ def unusable_key(path: Path) -> DamagedError:
 
 
 def inner_public_key(name: str) -> str:
-    """A damaged inner key is made anew, since `up` gives it to every host."""
+    """Returns the inner key's public half. A damaged key is made anew, as `up` gives it to every host."""
     try:
         return public_half(inner_key(name))
     except DamagedError:
@@ -80,7 +80,7 @@ def inner_public_key(name: str) -> str:
 
 
 def remember_host_key(cluster: Cluster, host: Host, key: str) -> str:
-    """The first key seen for this instance. It is filed under the id, because addresses change hands."""
+    """Returns the first key seen for this instance. It is filed by id, because addresses change hands."""
     with _known_hosts_lock, known_hosts(cluster.name).open("a+") as file:
         file.seek(0)
         for line in file:
@@ -93,7 +93,7 @@ def remember_host_key(cluster: Cluster, host: Host, key: str) -> str:
 
 
 def learn_host_keys(cluster: Cluster, hosts: Sequence[Host], log_in: Callable[[Host], object]) -> None:
-    """`ssh` insists on a known key, and this machine has never met a teammate's hosts, or a supervisor's."""
+    """Logs in to hosts that a teammate or the supervisor has made, since `ssh` insists on a known key."""
     if cluster.ssh_config:
         known = known_hosts(cluster.name).read_text().split()
         parallel.each(log_in, [host for host in dict.fromkeys(hosts) if host.id not in known])

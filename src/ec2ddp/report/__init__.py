@@ -1,1 +1,1 @@
-"""Comparing fetched runs, in a table and on a page."""
+"""Compares fetched runs, in a table and on a page."""

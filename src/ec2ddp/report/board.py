@@ -1,4 +1,4 @@
-"""A TensorBoard over fetched runs and those of a cluster."""
+"""Opens a TensorBoard over fetched runs and those of a cluster."""
 
 import contextlib
 import select
@@ -46,21 +46,23 @@ class Board:
         self._parts.close()
 
     def wait(self) -> None:
-        """Until Ctrl-C, or until another thread closes it."""
+        """Waits for Ctrl-C, or until another thread closes it."""
         while self._server.poll() is None:
             time.sleep(0.2)
         if not self._errors.closed:
-            raise Ec2ddpError(f"TensorBoard has ended: {_last_words(self._errors)} Start it again.")
+            raise Ec2ddpError(f"TensorBoard has ended: {_last_error(self._errors)} Start it again.")
 
 
-def _last_words(errors: IO[str]) -> str:
+def _last_error(errors: IO[str]) -> str:
     errors.seek(0)
     return (errors.read().strip().splitlines() or ["it gave no reason"])[-1].rstrip(".") + "."
 
 
 @contextlib.contextmanager
 def _serving(folder: Path, port: int | None, errors: IO[str]) -> Iterator[subprocess.Popen[str]]:
-    command = [sys.executable, "-m", board_server.__name__, str(folder), *[str(port)] * (port is not None)]
+    command = [sys.executable, "-m", board_server.__name__, str(folder)]
+    if port is not None:
+        command.append(str(port))
     pipe = subprocess.PIPE
     # Away from the project, whose files could shadow its modules, and from the terminal's Ctrl-C.
     with subprocess.Popen(
@@ -82,11 +84,11 @@ def _address(server: subprocess.Popen[str], port: int | None, errors: IO[str]) -
     with contextlib.suppress(subprocess.TimeoutExpired):
         if server.wait(5) == board_server.NO_PORT_STATUS:
             raise Ec2ddpError(f"Port {port} is in use, or not allowed. Give another --port, or none.")
-    raise Ec2ddpError(f"TensorBoard did not start: {_last_words(errors)} Install ec2ddp again.")
+    raise Ec2ddpError(f"TensorBoard did not start: {_last_error(errors)} Install ec2ddp again.")
 
 
 def _link_events(run: Path, to: Path) -> None:
-    """Links to the files alone, or TensorBoard would search all outputs again and again."""
+    """Links a run's event files one by one, or TensorBoard would search all outputs again and again."""
     files = [file for file in files_in(run) if kind_of(file.name) == EVENTS]
     of_nodes = {Path(file.name).name for file in files if file.name.startswith("node")}
     for file in files:
@@ -96,7 +98,7 @@ def _link_events(run: Path, to: Path) -> None:
 
 
 def _by_name(fetched: Sequence[Path], live: Sequence[RunInfo]) -> Mapping[str, Path]:
-    """Without those of which the cluster has more than was fetched."""
+    """Names the fetched folders, but for those of which the cluster has more than was fetched."""
     named: dict[str, Path] = {}
     runs = {run.id: run for run in live}
     for folder in fetched:
@@ -114,7 +116,7 @@ def open_board(
     port: int | None,
     console: Console,
 ) -> Board:
-    """`live` are the runs that `wanted` names on the cluster of `session`, which the board takes over."""
+    """Starts TensorBoard, which takes `session` over. `live` are the cluster's runs that `wanted` names."""
     linked = _by_name(fetched, live)
 
     def choose(known: Sequence[RunInfo]) -> list[RunInfo]:

@@ -1,4 +1,4 @@
-"""Summing up fetched runs side by side."""
+"""Sums up fetched runs side by side."""
 
 import os
 from collections.abc import Sequence

@@ -53,18 +53,18 @@ class Summary:
 
     @property
     def settings(self) -> str:
-        """What tells this run from its neighbours."""
+        """The sweep's values, or else the arguments, which tell this run from its neighbours."""
         return " ".join(f"{key}={value}" for key, value in self.params.items()) or shlex.join(self.args)
 
 
 @dataclass(frozen=True)
-class Measured:
+class RunReport:
     summary: Summary
     metrics: Metrics
 
 
 def _record(folder: Path) -> tuple[dict[str, Any], str | None]:
-    """run.json, or why it is of no use. A run made by hand has none."""
+    """Reads run.json, or says why it is of no use. A run made by hand has none."""
     try:
         with (folder / RECORD).open("rb") as file:
             return FETCHED.parse(json.loads(file.read(LARGEST_RECORD_BYTES)), RECORD), None
@@ -85,20 +85,20 @@ def _is_run(folder: Path) -> bool:
 
 
 def _at(path: Path) -> list[Path]:
-    """A run, a folder of runs, or else any folder in which some library has logged."""
+    """Finds the runs at a path: a run, a folder of runs, or else any folder with metrics files."""
     if _is_run(path):
         return [path]
     return _runs_in(path) or ([path] if any(files_in(path)) else [])
 
 
 def _runs_in(root: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists the run folders in `root`, oldest first."""
     folders = sorted(path for path in root.iterdir() if _is_run(path)) if root.is_dir() else []
     return sorted(folders, key=lambda folder: finite(_record(folder)[0].get("started")) or 0)
 
 
 def find(names: Sequence[str], root: Path, cluster: str | None = None) -> list[Path]:
-    """The folders meant by run ids, sweep ids and paths; with no names, all under `root`."""
+    """Finds the folders meant by run ids, sweep ids and paths; with no names, all under `root`."""
     known = [folder for folder in _runs_in(root) if cluster in (None, _record(folder)[0].get("cluster"))]
     if not names and not known:
         raise Ec2ddpError(f"There are no runs in {root}. Bring one back with `ec2ddp fetch`, or give --from.")
@@ -128,7 +128,7 @@ def _amounts(value: object) -> dict[str, float | None]:
     return {kind: finite(amount) for kind, amount in value.items()} if isinstance(value, dict) else {}
 
 
-def read_run(folder: Path, console: Console) -> Measured:
+def read_run(folder: Path, console: Console) -> RunReport:
     def announce(files: Sequence[MetricFile]) -> None:
         if (size := sum(file.size for file in files)) > SLOW_TO_READ_BYTES:
             console.say(f"Reading {format_size(size)} of metrics")
@@ -165,4 +165,4 @@ def read_run(folder: Path, console: Console) -> Measured:
         lost_usd=_amounts(record.get("lost_usd")),
         label=_text(record.get("label")),
     )
-    return Measured(summary, metrics)
+    return RunReport(summary, metrics)

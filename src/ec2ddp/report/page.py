@@ -1,4 +1,4 @@
-"""One HTML file with no scripts and no links: the charts are SVG, and the switches are CSS."""
+"""Renders one HTML file with no scripts and no links: the charts are SVG, and the switches are CSS."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from string import Template
 
 from ec2ddp.bundled import infra
 from ec2ddp.model.units import count
-from ec2ddp.report.folders import Measured
+from ec2ddp.report.folders import RunReport
 from ec2ddp.report.table import HEADER, cells, printable
 
 WIDTH, HEIGHT = 560, 300
@@ -33,7 +33,7 @@ class Axis:
 
 
 def round_ticks(low: float, high: float) -> list[float]:
-    """A few round numbers that enclose the range."""
+    """Chooses a few round numbers that enclose the range."""
     if high - low <= max(abs(high) * 1e-4, 1e-100):
         margin = max(abs(high) / 10, 1e-3)
         low, high = low - margin if low else 0, high + margin
@@ -62,7 +62,7 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _line(number: int, run: Measured, line: Line, x: Axis, y: Axis) -> str:
+def _line(number: int, run: RunReport, line: Line, x: Axis, y: Axis) -> str:
     pixels = [(x.pixel(across), y.pixel(up)) for across, up in line]
     dots = pixels if len(pixels) <= MOST_DOTS else pixels[-1:]
     return (
@@ -73,7 +73,7 @@ def _line(number: int, run: Measured, line: Line, x: Axis, y: Axis) -> str:
     )
 
 
-def _chart(title: str, unit: str, runs: Sequence[Measured], lines: Sequence[Line]) -> str:
+def _chart(title: str, unit: str, runs: Sequence[RunReport], lines: Sequence[Line]) -> str:
     points = [point for line in lines for point in line]
     if not points:
         return f'<p class="by-{unit} empty">No run reports this by {unit}.</p>'
@@ -93,7 +93,7 @@ def _chart(title: str, unit: str, runs: Sequence[Measured], lines: Sequence[Line
     return "\n".join([*parts, "</svg>"])
 
 
-def _lines(run: Measured, unit: str) -> dict[str, Line]:
+def _lines(run: RunReport, unit: str) -> dict[str, Line]:
     metrics = run.metrics
     percent = 100 * metrics.as_fraction(1)
     return {
@@ -110,7 +110,7 @@ def _lines(run: Measured, unit: str) -> dict[str, Line]:
     }
 
 
-def _figures(runs: Sequence[Measured]) -> list[str]:
+def _figures(runs: Sequence[RunReport]) -> list[str]:
     by_unit = {unit: [_lines(run, unit) for run in runs] for unit in ("step", "time")}
     return [
         f"<figure><figcaption>{title}</figcaption>"
@@ -120,7 +120,7 @@ def _figures(runs: Sequence[Measured]) -> list[str]:
     ]
 
 
-def _costs(runs: Sequence[Measured]) -> str:
+def _costs(runs: Sequence[RunReport]) -> str:
     dearest = max(run.summary.cost_usd or 0 for run in runs)
     bars = [
         f'<div class="cost run{number}"><span>{_text(run.summary.id)}</span>'
@@ -131,7 +131,7 @@ def _costs(runs: Sequence[Measured]) -> str:
     return f"<figure><figcaption>Cost</figcaption>{''.join(bars)}</figure>"
 
 
-def _row(number: int, run: Measured) -> str:
+def _row(number: int, run: RunReport) -> str:
     name, *rest = map(escape, cells(run.summary))
     key = f'<svg class="curve run{number}" viewBox="0 0 28 8"><polyline points="0,4 28,4"/></svg>'
     label = f'<label><input type="checkbox" id="show{number}" checked>{key}<span>{name}</span></label>'
@@ -147,7 +147,7 @@ def _rules(number: int) -> str:
     )
 
 
-def render(runs: Sequence[Measured]) -> str:
+def render(runs: Sequence[RunReport]) -> str:
     notes = [f"{run.summary.id}: {note}" for run in runs for note in run.summary.notes]
     return Template(infra("report.html").read_text(encoding="utf-8")).substitute(
         title=count(len(runs), "training run"),

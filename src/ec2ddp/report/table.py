@@ -1,4 +1,4 @@
-"""The comparison's cells, shared by the terminal and the page."""
+"""Formats the comparison's cells, for both the terminal and the page."""
 
 from ec2ddp.model.units import format_duration, format_size, format_usd
 from ec2ddp.report.folders import Summary

@@ -1,4 +1,4 @@
-"""Which file describes a job's environment, and a digest that changes when setup must run again."""
+"""Chooses the file that describes a job's environment, and tells when setup must run again."""
 
 import contextlib
 import hashlib
@@ -44,7 +44,7 @@ class Environment:
 
 
 def choose(job: Job) -> Environment:
-    """The files that were always found come first. The others were not asked for, so they may fail."""
+    """Chooses what to install. A uv.lock or pyproject.toml that was not asked for is allowed to fail."""
     if job.docker_image:
         return Environment()
     named = job.requirements_file
@@ -53,15 +53,15 @@ def choose(job: Job) -> Environment:
     file = named or (
         _found(job) if is_free and not re.search(r"\buv\s+(sync|venv)\b", shell_text(job)) else None
     )
-    kind, is_optional = os.path.basename(file or ""), not (named or job.extra or job.group)
+    kind, is_optional = os.path.basename(file or ""), bool(file) and not (named or job.extra or job.group)
     if (job.extra or job.group) and kind not in ("uv.lock", "pyproject.toml"):
         raise SettingError(
             "extra" if job.extra else "group",
             f"it needs a uv.lock or a pyproject.toml, not {file or 'none'}. Name one with --requirements.",
         )
     options = _options(job, file) if file and kind in ("uv.lock", "pyproject.toml") else ()
-    digest = setup_digest(job, file, (*options, *["optional"] * (is_optional and bool(file))))
-    return Environment(file, options, is_optional and bool(file), digest)
+    digest = setup_digest(job, file, (*options, "optional") if is_optional else options)
+    return Environment(file, options, is_optional, digest)
 
 
 def announce(job: Job, chosen: Environment, console: Console) -> None:
@@ -82,7 +82,7 @@ def announce(job: Job, chosen: Environment, console: Console) -> None:
 
 
 def _is_stale(lock: Path, digest: str) -> bool:
-    """Without a uv on this machine, the nodes find it out."""
+    """Asks uv whether the lock file is out of date. Without a uv here, the nodes find it out."""
     if (checked := state.home() / "checked-locks" / digest).exists() or not (uv := shutil.which("uv")):
         return False
     argv = [uv, "lock", "--check", "--offline", "--no-python-downloads"]
@@ -122,7 +122,7 @@ def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _options(job: Job, file: str) -> tuple[str, ...]:
-    """For `uv sync`, or else all that pip is to install."""
+    """Returns the options for `uv sync`, or else all that pip is to install."""
     is_lock = os.path.basename(file) == "uv.lock"
     if is_lock and not (job.extra or job.group):
         return ()
@@ -134,7 +134,8 @@ def _options(job: Job, file: str) -> tuple[str, ...]:
         return (*(f"--extra={name}" for name in job.extra), *(f"--group={name}" for name in job.group))
     listed = list(_expanded(grouped, groups, 0))
     if "build-system" in document:  # Otherwise it is no package, and pip could not build it.
-        return ("-e", f"./{os.path.dirname(file)}" + f"[{','.join(job.extra)}]" * bool(job.extra), *listed)
+        suffix = f"[{','.join(job.extra)}]" if job.extra else ""
+        return ("-e", f"./{os.path.dirname(file)}{suffix}", *listed)
     return tuple(map(str, [*project.get("dependencies", ()), *extras, *listed]))
 
 
@@ -163,7 +164,7 @@ def _expanded(items: list[Any], groups: dict[str, Any], depth: int) -> Iterator[
 
 
 def setup_digest(job: Job, file: str | None, options: Sequence[str] = ()) -> str | None:
-    """Changes when the commands do, or any file of the project that setup reads, however indirectly."""
+    """Hashes the setup commands, and every file of the project that they read, however indirectly."""
     commands = () if job.no_setup else job.setup
     if not commands and not file:
         return None
@@ -175,7 +176,7 @@ def setup_digest(job: Job, file: str | None, options: Sequence[str] = ()) -> str
 
 
 def included(folder: Path, file: str | None) -> set[str]:
-    """A requirements file, and those that it names with -r or -c, as pip finds them."""
+    """Lists a requirements file, and those that it names with -r or -c, as pip finds them."""
     found, pending = set(), [file] if file else []
     while pending:
         name = os.path.normpath(pending.pop())

@@ -1,4 +1,4 @@
-"""Which files of a project are deployed: git's view of it, less .ec2ddpignore and what never travels."""
+"""Lists a project's files to deploy: git's view of it, less .ec2ddpignore and what never travels."""
 
 import os
 import re
@@ -45,7 +45,7 @@ class Project:
                 raise UsageError(f"{name} would not be deployed: .gitignore or {IGNORE_FILE} excludes it.")
 
     def warn(self, console: Console, given: Container[str] = ()) -> None:
-        """Of what may not be as the user expects on the nodes. They get the `given` paths as data."""
+        """Warns of links that may dangle, and of a large upload. The nodes get the `given` paths as data."""
         if links := [name for name in self.leading_out if name not in given and f"{name}/" not in given]:
             console.warn(
                 f"the link {', '.join(links[:5])} leads out of the project, and may dangle on a node. "
@@ -130,7 +130,7 @@ def _candidates(folder: Path) -> Iterator[str]:
 
 
 def revision(folder: Path) -> tuple[str | None, bool | None]:
-    """The commit that is checked out, and whether the folder differs from it."""
+    """Returns the commit that is checked out, and whether the folder differs from it."""
     lines = _git(folder, "--no-optional-locks", "status", "--porcelain=v2", "--branch", ".").splitlines()
     if not (found := re.match(rb"# branch.oid ([0-9a-f]+)$", lines[0] if lines else b"")):
         return None, None
@@ -138,7 +138,7 @@ def revision(folder: Path) -> tuple[str | None, bool | None]:
 
 
 def _git(folder: Path, *args: str) -> bytes:
-    """Nothing outside a repository. Within one, only git knows which files are private."""
+    """Returns git's output, or nothing outside a repository. Only git knows which files are private."""
     if not any((place / ".git").exists() for place in (folder, *folder.parents)):
         return b""
     try:
@@ -154,7 +154,7 @@ def _git(folder: Path, *args: str) -> bytes:
 
 
 def _walk(folder: Path, prefix: str, rules: list[tuple[str, Callable[[str], bool]]]) -> Iterator[str]:
-    """Without git, .gitignore files still count."""
+    """Lists the files without git. The .gitignore files still count."""
     if matcher := _matcher(folder / prefix / ".gitignore"):
         rules = [*rules, (prefix, matcher)]
     for entry in sorted(os.scandir(folder / prefix), key=lambda entry: entry.name):

@@ -1,4 +1,4 @@
-"""This machine's login for an image's registry, which nodes get as a secret."""
+"""Finds this machine's login for an image's registry, which nodes get as a secret."""
 
 import base64
 import contextlib
@@ -24,7 +24,7 @@ def registry_of(image: str) -> str:
 
 
 def login_for(image: str, profile: str | None) -> str | None:
-    """As a credential helper of Docker's prints it. None if there is none, as for a public image."""
+    """Returns the login as Docker's credential helpers print it, or None, as for a public image."""
     registry = registry_of(image)
     ecr = _ECR.fullmatch(registry)
     pair = (ecr and _from_ecr(ecr[1], profile)) or _from_docker(registry)
@@ -47,7 +47,7 @@ def _from_ecr(region: str, profile: str | None) -> tuple[str, str] | None:
 
 
 def _from_docker(registry: str) -> tuple[str, str] | None:
-    """What `docker login` has left: in its config file, or with the helper that the file names."""
+    """Reads what `docker login` has left: in its config file, or with the helper that the file names."""
     config = (
         read_cache(Path(os.environ.get("DOCKER_CONFIG", "~/.docker"), "config.json").expanduser(), Document)
         or {}

@@ -1,4 +1,4 @@
-"""What can be told of a job's shell text and launcher before any node is asked."""
+"""Checks a job's shell text, and reads its launcher's config, before any node is asked."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _ACCELERATE_FILES = ("accelerate_config.yaml", "accelerate.yaml", "default_confi
 
 
 def shell_text(job: Job) -> str:
-    """The command, or the shell script's content, without comment lines."""
+    """Returns the command, or the shell script's content, without comment lines."""
     text = job.command or (read_text(job.folder / str(job.script), MAX_BYTES) if job.is_shell else "")
     return re.sub(r"(?m)^\s*#.*", "", text)
 
@@ -50,7 +50,7 @@ def warn_if_alone(job: Job, nodes: int, console: Console) -> None:
 
 
 def accelerate_file(job: Job) -> Path | None:
-    """The one named, the project's, or the one that `accelerate config` has written on this machine."""
+    """Finds accelerate's config: the one named, the project's, or the user's own on this machine."""
     if job.accelerate_config:
         return job.folder / os.path.expanduser(job.accelerate_config)
     cache = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"

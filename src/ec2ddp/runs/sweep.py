@@ -1,4 +1,4 @@
-"""The runs that a job stands for: one, or one for each combination of its sweep."""
+"""Expands a job into its runs: one, or one for each combination of its sweep."""
 
 import difflib
 import itertools
@@ -32,7 +32,7 @@ class Variant:
     revision: tuple[str | None, bool | None]
 
     def run(self, cluster: str) -> RunInfo:
-        """Before its nodes are known."""
+        """Describes the run as it is before its nodes are known."""
         job = self.job
         run = RunInfo(
             self.id, job.name, cluster, "queued", 0, 0, time.time(), args=list(job.args), attempts=0
@@ -43,7 +43,7 @@ class Variant:
 
 
 def variants(job: Job) -> list[Variant]:
-    """A sweep's values replace `{key}` in the arguments, or else are added as `--key value`."""
+    """Lists a job's runs. A sweep's values replace `{key}`, or else are added as `--key value`."""
     run_id, checked_out = new_run_id(job), (None, None) if job.trainer else revision(job.folder)
     axes = sweep_axes(job.sweep)
     if not axes:
@@ -57,7 +57,7 @@ def variants(job: Job) -> list[Variant]:
 
 
 def check_placeholders(job: Job, console: Console) -> None:
-    """A script may have braces of its own, so only a value that has found no place gives cause for doubt."""
+    """Catches a misspelt `{key}`, but only if a value has no place: a script may have braces of its own."""
     keys, used = sweep_axes(job.sweep).keys(), _placeholders(job)
     for unknown in sorted(used - keys - {"nnodes", "nprocs"}) if keys - used else ():
         if close := difflib.get_close_matches(unknown.lower(), [key.lower() for key in keys - used], 1, 0.5):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ec2ddp.errors import SettingError
-from ec2ddp.model.gpus import parse_wish
+from ec2ddp.model.gpus import parse_gpus
 from ec2ddp.model.units import parse_duration, parse_limit
 from ec2ddp.settings.fields import Check, Settings, between, one_of, setting, shaped
 
@@ -57,7 +57,7 @@ def check_tags(tags: Mapping[str, str], key: str) -> None:
 
 
 def _store() -> Any:
-    """It says where a new cluster keeps its runs, and where to look for them without one."""
+    """Declares --store: where a new cluster keeps its runs, and where to look for them without one."""
     url = shaped(
         r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/\w[\w.=+-]{0,60}){0,3}/?",
         "s3://BUCKET or s3://BUCKET/PREFIX",
@@ -177,7 +177,7 @@ class ClusterSpec(Settings):
         (),
         "NAME:COUNT",
         "Each node's GPUs, such as H100:8,A100-80GB:8. The cheapest type is tried first.",
-        check=parse_wish,
+        check=parse_gpus,
         split="commas",
         replaces=["instance_type", "preset"],
     )

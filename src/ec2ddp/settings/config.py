@@ -1,4 +1,4 @@
-"""Settings: flags first, then ec2ddp.yaml, then defaults. A config key is a flag's name."""
+"""Loads settings: flags first, then ec2ddp.yaml, then defaults. A config key is a flag's name."""
 
 import functools
 import os
@@ -40,7 +40,7 @@ def load(
     folder: Path | None = None,
     say: Callable[[str], object] = str,
 ) -> Section:
-    """One group of settings. A flag that is None or empty counts as not given."""
+    """Loads one group of settings. A flag that is None or empty counts as not given."""
     path, declared = (folder or Path()) / FILE_NAME, {one.name: one.metadata for one in fields(section)}
     given = {key: value for key, value in flags.items() if value not in (None, [], (), {})}
     moot = {key for flag, value in given.items() if value for key in declared[flag].get("replaces", ())}
@@ -68,7 +68,7 @@ def load(
 
 
 def _program(values: Mapping[str, Any], folder: Path) -> list[str | None]:
-    """What is run, with a script's path in one spelling."""
+    """Returns what is run, with a script's path in one spelling."""
     script = values.get("script")
     return [script and os.path.realpath(folder / script), values.get("module"), values.get("command")]
 

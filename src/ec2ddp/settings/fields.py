@@ -50,7 +50,7 @@ class Declaration(TypedDict, total=False):
 
 
 def setting(default: Any, metavar: str | None = None, help: str = "", **more: "Unpack[Declaration]") -> Any:
-    """A field, which is also a config key and, if it has help, a flag."""
+    """Declares a field, which is also a config key and, if it has help, a flag."""
     metadata = {"metavar": metavar, "help": help, **more}
     if default == {}:
         return field(default_factory=dict, hash=False, metadata=metadata)
@@ -59,7 +59,7 @@ def setting(default: Any, metavar: str | None = None, help: str = "", **more: "U
 
 @dataclass(frozen=True)
 class Settings:
-    """Checks itself when made. Lists become tuples, and paths and numbers become text where that is asked."""
+    """A group of settings that converts its values to their declared types, and checks them, when made."""
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -72,12 +72,12 @@ class Settings:
             raise SettingError(key, problem)
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
-        """What is wrong with the settings taken together: the key to blame, and why."""
+        """Yields what is wrong with the settings taken together: the key to blame, and why."""
         return iter(())
 
 
 def plain_type(one: Field[Any]) -> Any:
-    """Sequence, Mapping or a scalar's type."""
+    """Reduces a field's type to Sequence, Mapping or a scalar's type."""
     origin = typing.get_origin(one.type)
     return origin if origin in (Sequence, Mapping) else next(iter(typing.get_args(one.type)), one.type)
 
@@ -101,7 +101,7 @@ def converted(one: Field[Any], value: Any) -> Any:
 
 
 def from_text(one: Field[Any], value: Any) -> Any:
-    """For the config file, in which numbers and truth values are text too."""
+    """Converts a value of the config file, in which numbers and truth values are text too."""
     kind = plain_type(one)
     if kind not in _SCALARS:
         return converted(one, value)

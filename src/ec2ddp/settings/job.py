@@ -210,7 +210,7 @@ class Job(Settings):
 
     @property
     def docker_image(self) -> str | None:
-        """The key `image` also names the Apptainer image of a scheduler's jobs."""
+        """The `image`, unless it names an Apptainer image, which is for a scheduler's jobs."""
         return None if not self.image or _is_for_apptainer(self.image) else self.image
 
     @property
@@ -268,7 +268,7 @@ class Job(Settings):
         return next((name for name in usual if (self.folder / name).is_file()), None)
 
     def lineage(self, params: Mapping[str, str]) -> str:
-        """Equal for runs that continue each other's checkpoint."""
+        """Returns a key that is equal for runs that continue each other's checkpoint."""
         args = self.args if self.trainer and self.trainer.args_define_experiment else ()
         project = "" if self.trainer else self.folder.name
         identity = [project, self.command or self.entry, self.checkpoint_path, args, sorted(params.items())]

@@ -20,7 +20,7 @@ _PLACE = shaped(r"(?s)[^-].*", "a name or a path")
 
 
 class _Unchosen(str):
-    """Equal to the default that programs know, and yet not the user's choice."""
+    """A default that can be told from the same text given by the user."""
 
 
 _SSH_IF_NEED_BE = _Unchosen("ssh")

@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ec2ddp.api.account import init_account as init_account, remove_account as remove_account
-    from ec2ddp.api.boards import tensorboard as tensorboard
     from ec2ddp.api.clusters import (
         choices as choices,
-        cluster_for as cluster_for,
         connect as connect,
         down as down,
         ls as ls,
-        open_runs as open_runs,
         run as run,
         run_detached as run_detached,
         up as up,
     )
     from ec2ddp.api.costs import estimate as estimate, rank_gpus as rank_gpus
     from ec2ddp.api.live import LiveCluster as LiveCluster
-    from ec2ddp.api.reports import compare as compare, fetch_metrics as fetch_metrics
+    from ec2ddp.api.reports import (
+        compare as compare,
+        fetch_metrics as fetch_metrics,
+        tensorboard as tensorboard,
+    )
+    from ec2ddp.api.runs import cluster_for as cluster_for, open_runs as open_runs
     from ec2ddp.api.schedulers import Submission as Submission, submit as submit, submitted as submitted
     from ec2ddp.console import Console as Console
     from ec2ddp.core.run.info import RunInfo as RunInfo
@@ -36,10 +38,10 @@ __version__ = "0.2.0"
 
 _OFFERED = {
     "api.account": "init_account remove_account",
-    "api.boards": "tensorboard",
-    "api.clusters": "LiveCluster choices cluster_for connect down ls open_runs run run_detached up",
+    "api.clusters": "LiveCluster choices connect down ls run run_detached up",
     "api.costs": "estimate rank_gpus",
-    "api.reports": "compare fetch_metrics",
+    "api.reports": "compare fetch_metrics tensorboard",
+    "api.runs": "cluster_for open_runs",
     "api.schedulers": "Submission submit submitted",
     "console": "Console",
     "errors": "Ec2ddpError UsageError",
@@ -61,5 +63,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    """For a notebook's completion."""
+    """List the names that are not loaded yet too, for a notebook's completion."""
     return [*__all__, "__version__"]

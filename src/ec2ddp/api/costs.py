@@ -18,7 +18,7 @@ from ec2ddp.errors import UsageError
 def iam_policy(
     role: str | None = None, buckets: Sequence[str] = (), account: bool = False, supervisor: bool = False
 ) -> Any:
-    """`role` is that of an instance profile, which the caller must be allowed to pass to EC2."""
+    """Return the IAM policy that ec2ddp needs. `role` is an instance profile's, to be passed to EC2."""
     if supervisor:
         if role or buckets or account:
             raise UsageError(

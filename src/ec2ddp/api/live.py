@@ -1,35 +1,38 @@
 """The handle on an existing cluster."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ec2ddp.clusters import lookup, up as making
 from ec2ddp.clusters.attach import AttachedRun
 from ec2ddp.clusters.down import Removal, finish
 from ec2ddp.clusters.providers import cluster_file
-from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import Console
+from ec2ddp.core.rpc import openssh
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import Ec2ddpError, UnreachableError, UsageError
-from ec2ddp.model.cluster import BASTION, Cluster, Host
+from ec2ddp.model.cluster import BASTION, Cluster, Host, require_running
 from ec2ddp.model.guests import Guest, choose_guest, read_guest
 from ec2ddp.model.runs import node_names, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
 from ec2ddp.node.agent import commands
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
+from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, pushing, querying, queueing, starting
 from ec2ddp.runs.following import print_so_far, tail_offsets
+from ec2ddp.runs.watch import Snapshot, snapshots
 from ec2ddp.settings.cluster import ClusterSpec, Target
 from ec2ddp.settings.fields import between, words
 from ec2ddp.settings.job import Job
-from ec2ddp.state import RESULTS_FOLDER
+from ec2ddp.state import RESULTS_FOLDER, ssh_config
 
 if TYPE_CHECKING:
     from ec2ddp.clusters.doctor import Report
@@ -40,9 +43,7 @@ class LiveCluster:
 
     def __init__(self, cluster: Cluster, target: Target, console: Console, temporary: bool = False) -> None:
         self._target, self._console, self._temporary = target, console, temporary
-        self._session = Session(
-            cluster, (lambda: self._provider.admit()) if cluster.hosts else None, lookup.profile_of(target)
-        )
+        self._session, self._provider = lookup.session_and_provider(cluster, target, console)
         self._log_offsets: dict[str, Mapping[str, int]] = {}
 
     def __repr__(self) -> str:
@@ -58,13 +59,9 @@ class LiveCluster:
         if isinstance(error, UnreachableError) and not self._temporary:
             self._session.explain_silence(error.host)
 
-    @functools.cached_property
-    def _provider(self) -> Provider:
-        return lookup.for_existing(self._target, self._console)
-
     @property
     def session(self) -> Session:
-        """Not part of the stable API."""
+        """The connections to the hosts. It is not part of the stable API."""
         return self._session
 
     @property
@@ -89,13 +86,13 @@ class LiveCluster:
         return starting.enqueue(self._session, job, self._console, lookup.store_session(self._target))
 
     def train(self, job: Job) -> list[RunInfo]:
-        """`start`, then `wait` for each run."""
+        """Start a job, and wait for each of its runs."""
         return [self.wait(run_id) for run_id in self.start(job)]
 
     def wait(self, run_id: str) -> RunInfo:
         """Print a run's output until it ends. A lost spot node is replaced, and the run goes on."""
         attached = AttachedRun(self._session, run_id, self._console, self._log_offsets.pop(run_id, None))
-        return attached.see_through(lambda: self._provider)
+        return attached.see_through(self._provider)
 
     def logs(
         self,
@@ -112,9 +109,8 @@ class LiveCluster:
         if tail is not None:
             between(0, 10**9)(tail, "tail")
         with self._readable():
-            return [
-                self._print_log(run, follow, node, rank, tail) for run in select_runs(self.runs(), run_id)
-            ]
+            selected = select_runs(self.runs(), run_id)
+            return [self._print_log(run, follow, node, rank, tail) for run in selected]
 
     def _print_log(
         self, run: RunInfo, follow: bool, node: str | None, rank: int | None, tail: int | None
@@ -125,9 +121,8 @@ class LiveCluster:
                 raise UsageError(f"Run {run.id} has ranks 0 to {run.nodes * run.nproc - 1}.")
             names = [names[rank // run.nproc]]
         if node:
-            names = [name for name in names if node.lower() in (name, name[4:])] or [
-                self.info.host(node).name
-            ]
+            names = [name for name in names if node.lower() in (name, name[4:])]
+            names = names or [self.info.host(node).name]
         if follow and run.active and run.cluster == self.info.name and self.info.hosts:
             chosen = names if node or (rank is not None and run.attempts) else ()
             offsets = tail_offsets(self._session, run, tail, rank)
@@ -137,22 +132,21 @@ class LiveCluster:
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
-        """The store on a stopped bastion is read without starting a node."""
+        """Open the store for reading. A stopped bastion that holds it is woken, without any node."""
         with contextlib.ExitStack() as stack:
             try:
                 self._session.open()
             except Ec2ddpError:
                 door = self.info.store_host
-                if not (
-                    door and door.name == BASTION and self.info.state == "stopped" and door.state != "missing"
-                ):
+                has_bastion = door and door.name == BASTION and door.state != "missing"
+                if not (has_bastion and self.info.state == "stopped"):
                     raise
                 stack.enter_context(cluster_file.changing(self._target.name))
-                stack.enter_context(self._provider.woken(self._session))
+                stack.enter_context(self._provider().woken(self._session))
             yield
 
     def runs(self, run_id: str | None = None) -> list[RunInfo]:
-        """All runs, oldest first, or those that an id of a run or a sweep names."""
+        """List all runs, oldest first, or those that an id of a run or a sweep names."""
         known = querying.survey_runs(self._session)[0]
         return select_runs(known, run_id) if run_id else known
 
@@ -186,7 +180,7 @@ class LiveCluster:
         return [run.id for run in unfinished]
 
     def stacks(self, run_id: str | None = None) -> list[StackGroup]:
-        """Where each rank of a run stands, by default the latest that is running. The run goes on."""
+        """Return where each rank of a run stands, by default of the latest that is running."""
         known = self.runs()
         going = [run for run in known if run.state == "running"]
         selected = select_runs(known if run_id else going or known, run_id)
@@ -246,13 +240,13 @@ class LiveCluster:
         seconds = parse_duration(duration, "duration")
         ClusterSpec(budget=budget)
         with making.changing(self._target, self._console):
-            self._provider.extend(self._session, seconds, budget)
+            self._provider().extend(self._session, seconds, budget)
         queueing.wake(self._session)
         return self.info
 
     def guests(self) -> list[Guest]:
-        """The teammates with whom the cluster is shared."""
-        return self._provider.guests()
+        """List the teammates with whom the cluster is shared."""
+        return self._provider().guests()
 
     def share(self, public_key: str | os.PathLike[str], cidr: str | None = None) -> Guest:
         """Let the holder of a public key, or of the one in a file, use the cluster.
@@ -262,14 +256,14 @@ class LiveCluster:
         ClusterSpec(ssh_cidr=cidr)
         guest = read_guest(public_key)
         with making.changing(self._target, self._console):
-            self._provider.share(self._session, guest, cidr)
+            self._provider().share(self._session, guest, cidr)
         return guest
 
     def unshare(self, which: str | os.PathLike[str]) -> Guest:
-        """Take that back. `which` is the key, its file, its fingerprint or its comment."""
+        """End a guest's access. `which` is the key, its file, its fingerprint or its comment."""
         with making.changing(self._target, self._console):
             guest = choose_guest(self.guests(), which)
-            self._provider.unshare(self._session, guest)
+            self._provider().unshare(self._session, guest)
         return guest
 
     def finish(self, to: str | os.PathLike[str] = RESULTS_FOLDER) -> Removal:
@@ -277,4 +271,30 @@ class LiveCluster:
 
         If a fetch fails nothing is removed: the machines are stopped, with their disks, and this raises.
         """
-        return finish(self._session, self._provider, self._target, Path(to), self._console)
+        return finish(self._session, self._provider(), self._target, Path(to), self._console)
+
+    # The methods below serve the commands, and are not part of the stable API.
+
+    def watch(self) -> Iterator[Snapshot]:
+        self.refresh()
+        return snapshots(self._session)
+
+    def plans(self, job: Job) -> list[tuple[dict[str, Any], str]]:
+        """Return what each node would run, as a JSON document and as shell text."""
+        planned = starting.dry_run(self._session, job, self._console)
+        return [({"format": PLAN.version, **asdict(plan)}, text) for plan, text in planned]
+
+    def login_command(self, host: str, ssh_options: list[str], command: Sequence[str]) -> list[str]:
+        """Return what to run for a shell on a host, or a command there. One word alone is shell text."""
+        session = self._session.open()  # Lets this machine in again, if its address has changed.
+        require_running(chosen := self.info.host(host))
+        keys.learn_host_keys(self.info, [self.info.door, chosen], session.agent)
+        remote = [openssh.for_any_shell(command)] if len(command) > 1 else list(command)
+        return session.transport.login_command(chosen, ssh_options, remote)
+
+    def ssh_config(self, host: str) -> tuple[Path, str]:
+        """Return the file that ~/.ssh/config must include, and the host's name in it."""
+        if not (cluster := self._session.open().cluster).ssh_config:
+            raise UsageError("Only a cluster on EC2 has an SSH config of its own.")
+        keys.learn_host_keys(cluster, cluster.running, self._session.agent)
+        return ssh_config("*"), keys.alias(cluster, cluster.host(host))

@@ -1,4 +1,4 @@
-"""Submitting jobs to Slurm and PBS, and the handle on what was submitted."""
+"""Slurm and PBS: submitting jobs, the handle on what was submitted, and the scheduler's queue."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,16 @@ from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import UsageError
-from ec2ddp.model.runs import matching, select_runs, unfinished_runs
+from ec2ddp.model.runs import select_runs, unfinished_runs
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
-from ec2ddp.runs import querying, watch
-from ec2ddp.runs.watch import Snapshot
-from ec2ddp.schedulers import runs
+from ec2ddp.runs import querying
+from ec2ddp.runs.watch import Snapshot, snapshots
+from ec2ddp.schedulers import runs, submitting
+from ec2ddp.schedulers.batch_queue import SchedulerQueue as SchedulerQueue, parse_states as parse_states
 from ec2ddp.schedulers.disk import session_of
 from ec2ddp.schedulers.records import recorded
+from ec2ddp.schedulers.software import prepare as prepare
 from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
 from ec2ddp.settings.fields import between, words
 from ec2ddp.settings.job import Job
@@ -34,7 +36,7 @@ class Submission:
 
     @property
     def id(self) -> str:
-        """What `submitted` and the commands know it by."""
+        """The id of the run or the sweep, as `submitted` and the commands take it."""
         return (len(self.runs) > 1 and self.runs[0].sweep) or self.runs[0].id
 
     def status(self) -> dict[str, RunInfo]:
@@ -53,7 +55,7 @@ class Submission:
         }
 
     def stacks(self) -> list[StackGroup]:
-        """Where each rank of the run stands, or of a sweep's first that is running. The run goes on."""
+        """Return where each rank of the run stands, or of a sweep's first run that is running."""
         known = runs.statuses(self.runs)
         run = next((run for run in known if run.state == "running"), known[-1])
         with session_of(run) as session:
@@ -78,43 +80,30 @@ class Submission:
         """Copy the outputs and logs. Returns their folders."""
         return [runs.fetch(run, Path(to), self._console) for run in self.runs]
 
+    def watch(self) -> Iterator[Snapshot]:
+        """Sample the first run that is going, for `status --watch`. It is not part of the stable API."""
+        run = next((run for run in runs.statuses(self.runs) if run.active), self.runs[-1])
+        with session_of(run) as session:
+            for now, snapshot in zip(runs.following(session, run), snapshots(session), strict=False):
+                yield replace(snapshot, run=now)
+
 
 def submit(
     job: Job, resources: Resources, target: Target = DEFAULT_TARGET, console: Console = UNATTENDED
 ) -> Submission:
     """Queue a job, or its sweep."""
-    from ec2ddp.schedulers import submitting
-
     return Submission(submitting.submit(job, resources, target.name, console), console)
 
 
 def submitted(
     run_id: str | None = None, target: Target = DEFAULT_TARGET, console: Console = UNATTENDED
 ) -> Submission:
-    """A run or a sweep that was submitted from this machine, by default the latest."""
+    """Return a run or a sweep that was submitted from this machine, by default the latest."""
     if not (known := recorded(target.name)):
         raise UsageError("Nothing has been submitted.")
     return Submission(select_runs(known, run_id), console)
 
 
-def submitted_if_meant(
-    run_id: str | None, target: Target, console: Console, every: bool = False
-) -> Submission | None:
-    """Where a cluster has the name too, a scheduler's run is meant only by more than its script's name."""
-    has_cluster = state.cluster_folder(target.name).exists()
-    known = recorded(target.name, console.warn if has_cluster else None)
-    named = matching(run_id, dict(enumerate(run.names for run in known))) if run_id else []
-    is_meant = any(
-        run_id in known[at].names or not known[at].id[:-11].startswith(str(run_id)) for at in named
-    )
-    if not known or (has_cluster and not is_meant):
-        return None
-    return Submission(known if every else select_runs(known, run_id), console)
-
-
-def snapshots(submission: Submission) -> Iterator[Snapshot]:
-    """For `status --watch`, of the first of its runs that is going."""
-    run = next((run for run in runs.statuses(submission.runs) if run.active), submission.runs[-1])
-    with session_of(run) as session:
-        for now, snapshot in zip(runs.following(session, run), watch.snapshots(session), strict=False):
-            yield replace(snapshot, run=now)
+def scripts(job: Job, resources: Resources, target: Target, console: Console) -> submitting.Planned:
+    """Return what `submit` would queue."""
+    return submitting.dry_run(job, resources, target.name, console)

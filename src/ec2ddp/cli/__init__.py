@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Heavy imports stay inside the commands, so start-up is quick."""
+"""The command line: parse, call, print. The API loads only once a command runs, so start-up is quick."""
 
 import gc
 import importlib.machinery
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ec2ddp import __version__
-from ec2ddp.cli import clusters, hosts, jobs, money, report, schedulers, sharing
+from ec2ddp.cli import clusters, hosts, jobs, money, report, schedulers
 from ec2ddp.cli.help import GroupedHelp
 from ec2ddp.cli.options import JobCommand, ResumeCommand, with_settings
 from ec2ddp.console import discard, end_as_on_ctrl_c
@@ -23,7 +23,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
         *(jobs.train, jobs.run, jobs.resume, jobs.logs, jobs.stacks, jobs.stop, jobs.fetch, report.report),
         report.tensorboard,
         *(hosts.execute, hosts.ssh, hosts.push, hosts.doctor, money.cost, money.iam_policy),
-        *(schedulers.submit, schedulers.prepare, sharing.share),
+        *(schedulers.submit, schedulers.prepare, clusters.share),
     )
 }
 _PARSERS = {
@@ -40,7 +40,7 @@ _GROUPS = {
 
 
 def build(asked: Container[str]) -> typer.Typer:
-    """Building flags is most of the start-up, so commands that are not asked for get only their summary."""
+    """Build the command line. Only the commands `asked` for get their flags, which are slow to build."""
     app = typer.Typer(
         help="From a training script to multi-node PyTorch on EC2, and back to a zero bill.",
         no_args_is_help=True,

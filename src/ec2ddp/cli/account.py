@@ -6,15 +6,13 @@ from typing import Annotated
 
 import typer
 
+from ec2ddp import api
 from ec2ddp.cli.options import DryRun, with_settings
-from ec2ddp.cli.output import print_json
+from ec2ddp.cli.views import print_json
 from ec2ddp.console import Console
 from ec2ddp.settings.cluster import ClusterSpec, Target
 
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 Where = Annotated[Target, {"region", "profile"}]
 Bucket = Annotated[
     str | None, typer.Option("--bucket", metavar="NAME", help="The bucket. Default: ec2ddp-ACCOUNT-REGION.")
@@ -31,9 +29,7 @@ def init(
     dry_run: DryRun = False,
 ) -> None:
     """Make a private bucket, a role with which nodes reach it, and one for unattended bastions."""
-    from ec2ddp.api.account import init_account
-
-    change = init_account(bucket, target, console, dry_run, spec.tags)
+    change = api.account.init_account(bucket, target, console, dry_run, spec.tags)
     if console.json:
         print_json(asdict(change))
     elif dry_run and change.changes:
@@ -48,9 +44,7 @@ def init(
 @with_settings
 def remove(target: Where, console: Console, bucket: Bucket = None, dry_run: DryRun = False) -> None:
     """Remove what `account init` made. It never deletes an object."""
-    from ec2ddp.api.account import remove_account
-
-    change = remove_account(bucket, target, console, dry_run)
+    change = api.account.remove_account(bucket, target, console, dry_run)
     if console.json:
         print_json(asdict(change))
     elif not change.changes:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ec2ddp.cli.output import print_json
+from ec2ddp import api
+from ec2ddp.cli.views import print_json
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.settings.cluster import Target
@@ -21,9 +22,7 @@ def execute(
     host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Default: every node.")] = None,
 ) -> None:
     """Run a command on every node, in its PyTorch environment."""
-    from ec2ddp.api import clusters as api
-
-    with api.connect(target, console) as live:
+    with api.clusters.connect(target, console) as live:
         statuses = live.execute(command[0] if len(command) == 1 else command, host or ())
     if console.json:
         print_json({"exit_codes": statuses})
@@ -45,16 +44,14 @@ def ssh(
     ] = False,
 ) -> None:
     """Log in to a host, and forward ports from it."""
-    from ec2ddp.api import clusters as api
-
     options = [word for ports in forward or () for word in ("-L", _forwarding(ports))]
-    with api.connect(target, Console()) as live:
+    with api.clusters.connect(target, Console()) as live:
         if show_config:
-            included, alias = api.ssh_config(live, host)
+            included, alias = live.ssh_config(host)
             Console().say(f"Put this at the top of ~/.ssh/config, then connect to {alias}:")
             print(f'Include "{included}"')
             return
-        argv = api.login_command(live, host, options, command or ())
+        argv = live.login_command(host, options, command or ())
     try:
         os.execvp(argv[0], argv)
     except FileNotFoundError:
@@ -81,9 +78,7 @@ def push(
     ] = None,
 ) -> None:
     """Copy data to every node. Only what has changed is sent."""
-    from ec2ddp.api import clusters as api
-
-    with api.connect(target, console) as live:
+    with api.clusters.connect(target, console) as live:
         placed = live.push(source, destination)
     where = placed if placed.startswith(("/", "~")) else f"./{placed} in each run's working folder"
     print_json({"destination": placed}) if console.json else print(f"It is at {where}")
@@ -101,9 +96,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Check the nodes and their network. Each fault comes with its fix."""
-    from ec2ddp.api import clusters as api
-
-    with api.connect(target, console) as live:
+    with api.clusters.connect(target, console) as live:
         report = live.doctor(job.python, job.activate, model_mb, step_ms)
     if console.json:
         print_json({"ok": report.ok, **asdict(report)})

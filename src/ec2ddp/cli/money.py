@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ec2ddp.cli.output import print_json, print_table
+from ec2ddp import api
+from ec2ddp.cli.views import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.model.cost import times
 from ec2ddp.model.prices import Offer
@@ -41,19 +42,17 @@ def cost(
     refresh: Annotated[bool, typer.Option("--refresh", help="Update the table for this region.")] = False,
 ) -> None:
     """Show what a cluster costs. That is the live one, or one that you describe."""
-    from ec2ddp.api import costs
-
     between(0.0001, MAX_HOURS)(hours, "hours")
-    for region in costs.regions_of(target, spec) if refresh else ():
-        found, path = costs.refresh_prices(target, region)
+    for region in api.costs.regions_of(target, spec) if refresh else ():
+        found, path = api.costs.refresh_prices(target, region)
         console.say(f"Stored {found} prices in {path}")
     if compare:
-        ranked = costs.rank_gpus(spec, target, console, offline)
-        return _print_ranking(costs.regions_of(target, spec), ranked, console)
+        ranked = api.costs.rank_gpus(spec, target, console, offline)
+        return _print_ranking(api.costs.regions_of(target, spec), ranked, console)
     # With any of these flags, the question is about a cluster yet to be made.
     is_described = any(context.params[key] not in (None, (), []) for key in _SHAPE)
-    live = None if is_described or offline else costs.live_cost(target, console)
-    cluster, priced = live or (None, costs.estimate(spec, target, offline))
+    live = None if is_described or offline else api.costs.live_cost(target, console)
+    cluster, priced = live or (None, api.costs.estimate(spec, target, offline))
     hourly = priced.hourly_usd
     total = times(hourly, hours)
     if console.json:
@@ -100,7 +99,7 @@ def _print_ranking(regions: Sequence[str], ranked: Sequence[Offer], console: Con
         return print_json({"region": ",".join(regions), "types": types})
     cells = [
         (
-            o.instance_type + f" in {o.region}" * bool(regions[1:]),
+            f"{o.instance_type} in {o.region}" if regions[1:] else o.instance_type,
             f"{o.gpus:g} x {o.gpu_name}",
             format_usd(o.price.usd / o.gpus, 3),
             format_usd(o.price.usd, 3),
@@ -134,6 +133,4 @@ def iam_policy(
     ] = False,
 ) -> None:
     """Print the least-privilege IAM policy that ec2ddp needs."""
-    from ec2ddp.api import costs
-
-    print_json(costs.iam_policy(role, buckets or (), account, supervisor))
+    print_json(api.costs.iam_policy(role, buckets or (), account, supervisor))

@@ -79,12 +79,13 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(one: Field[Any]) -> Any:
-    """It is None unless given, so that the config file can fill it in."""
+    """Declare a setting's flag. It is None unless given, so that the config file can fill it in."""
     about, kind = one.metadata, plain_type(one)
     if kind in (Sequence, Mapping) or about.get("once"):
         kind = str if about.get("split") == "shell" else list[str]
-    has_default = one.default and type(one.default) in (str, int, bool)
-    text = about["help"] + (f" Default: {one.default}" + "." * (one.default != ".") if has_default else "")
+    text = about["help"]
+    if one.default and type(one.default) in (str, int, bool):
+        text += " Default: ." if one.default == "." else f" Default: {one.default}."
     names = about.get("flags", [f"--{one.name.replace('_', '-')}"])
     return Annotated[
         kind | None, typer.Option(*names, help=text, metavar=about["metavar"], show_default=False)
@@ -145,5 +146,5 @@ class ResumeCommand(TyperCommand):
 
 
 def name_flag(target: Target) -> str:
-    """What a suggested command needs at its end to mean the same cluster."""
+    """Return what a suggested command needs at its end to mean the same cluster."""
     return "" if target.name == Target.name else f" --name {target.name}"

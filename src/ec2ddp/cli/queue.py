@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from ec2ddp import api
 from ec2ddp.cli.options import with_settings
-from ec2ddp.cli.output import print_json, print_table
+from ec2ddp.cli.views import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.errors import UsageError
 from ec2ddp.model.units import count
 from ec2ddp.settings.cluster import Target
 from ec2ddp.settings.resources import Resources
-
-if TYPE_CHECKING:
-    from ec2ddp.api.batch_queue import SchedulerQueue
 
 app = typer.Typer(rich_markup_mode=None)
 Name = Annotated[Target, {"name"}]
@@ -62,7 +60,7 @@ def show(
     console: Console,
 ) -> None:
     """Show all that the scheduler knows about one job."""
-    found, details = _connect(resources).details(job)
+    found, details = api.schedulers.SchedulerQueue(resources).details(job)
     if console.json:
         print_json({**asdict(found), "details": details})
     else:
@@ -73,7 +71,7 @@ def show(
 @with_settings
 def queues(target: Name, resources: Where, console: Console) -> None:
     """List the queues or partitions."""
-    found = _connect(resources).queues()
+    found = api.schedulers.SchedulerQueue(resources).queues()
     _print(console, "queues", found, ("name", "open", "max_walltime", "running", "queued"))
 
 
@@ -86,7 +84,7 @@ def nodes(
     pattern: Annotated[str, typer.Argument(help="Part of a name, or a pattern such as 'gpu*'.")] = "",
 ) -> None:
     """List the nodes with their free CPUs and GPUs."""
-    found = _connect(resources).nodes(pattern)
+    found = api.schedulers.SchedulerQueue(resources).nodes(pattern)
     _print(console, "nodes", found, ("name", "state", "free_cpus", "cpus", "free_gpus", "gpus"))
 
 
@@ -101,29 +99,19 @@ def cancel(
     state: States = None,
 ) -> None:
     """Cancel jobs of your own, after confirming."""
-    from ec2ddp.api.batch_queue import parse_states
-
-    states = parse_states(state or ())
+    states = api.schedulers.parse_states(state or ())
     if (ids and everything) or not (ids or everything or state):
         raise UsageError("Either name the jobs to cancel, or give --all or --state.")
-    cancelled = _connect(resources).cancel(ids or (), states, console)
+    cancelled = api.schedulers.SchedulerQueue(resources).cancel(ids or (), states, console)
     if console.json:
         print_json({"cancelled": [asdict(job) for job in cancelled]})
     else:
         print(f"Cancelled {count(len(cancelled), 'job')}.")
 
 
-def _connect(resources: Resources) -> "SchedulerQueue":
-    from ec2ddp.api.batch_queue import SchedulerQueue
-
-    return SchedulerQueue(resources)
-
-
 def _list_jobs(resources: Resources, console: Console, everyone: bool, state: list[str] | None) -> None:
-    from ec2ddp.api.batch_queue import parse_states
-
-    states = parse_states(state or ())
-    found = _connect(resources).jobs(everyone, states)
+    states = api.schedulers.parse_states(state or ())
+    found = api.schedulers.SchedulerQueue(resources).jobs(everyone, states)
     _print(console, "jobs", found, ("id", "name", "user", "state", "queue", "elapsed", "nodes", "reason"))
 
 

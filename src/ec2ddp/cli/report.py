@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from ec2ddp import api
 from ec2ddp.cli.options import RESULTS, Json
-from ec2ddp.cli.output import print_json, print_table
+from ec2ddp.cli.views import print_json, print_table
 from ec2ddp.console import Console
 from ec2ddp.model.units import count
 from ec2ddp.settings.cluster import Target
@@ -35,11 +36,9 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Compare fetched runs: loss, accuracy, throughput and cost."""
-    from ec2ddp.api.reports import compare, fetch_metrics, table
-
-    console = Console()
-    fetch_metrics(runs or (), root, name, console, store)
-    found = compare(runs or (), root, html, name, console)
+    console, table = Console(), api.reports.table
+    api.reports.fetch_metrics(runs or (), root, name, console, store)
+    found = api.reports.compare(runs or (), root, html, name, console)
     if as_json:
         print_json({"runs": list(map(asdict, found))})
     else:
@@ -66,10 +65,8 @@ def tensorboard(
     ] = None,
 ) -> None:
     """Open TensorBoard on this machine, for live and fetched runs."""
-    from ec2ddp.api import boards
-
     with (
-        boards.tensorboard(run_id, target, console, root, port) as board,
+        api.reports.tensorboard(run_id, target, console, root, port) as board,
         contextlib.suppress(KeyboardInterrupt),
     ):
         # On one line, so that a script can read it while the command goes on.

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from ec2ddp import api
 from ec2ddp.cli.options import DryRun, name_flag
-from ec2ddp.cli.output import print_json
+from ec2ddp.cli.views import print_json
 from ec2ddp.console import Console
 from ec2ddp.settings.cluster import Target
 from ec2ddp.settings.job import Job
@@ -23,10 +24,8 @@ def submit(
     dry_run: DryRun = False,
 ) -> None:
     """Queue a job, or a sweep of them, on a PBS or Slurm cluster."""
-    from ec2ddp.api import batch_queue, schedulers
-
     if not dry_run:
-        runs = schedulers.submit(job, resources, target, console).runs
+        runs = api.schedulers.submit(job, resources, target, console).runs
         if console.json:
             keys = ("id", "job_id", "scheduler", "folder", "params")
             print_json({"sweep": runs[0].sweep, "runs": [{k: r.document()[k] for k in keys} for r in runs]})
@@ -34,7 +33,7 @@ def submit(
             console.say(f"`ec2ddp logs {runs[0].id} --follow{name_flag(target)}` shows its output.")
             print(runs[0].sweep or runs[0].id)
         return
-    plan = batch_queue.scripts(job, resources, target, console)
+    plan = api.schedulers.scripts(job, resources, target, console)
     if plan.setup:
         console.say("\n  ".join(["First, on the login node, unless it was done before:", *plan.setup]))
     scripts = [(order.about, plan.script(order, is_filed=False)) for order in plan.orders]
@@ -58,10 +57,8 @@ def prepare(
     ] = None,
 ) -> None:
     """Prepare a cluster account without root: conda, and the environment of environment.yml."""
-    from ec2ddp.api import batch_queue
-
     usual = (path for path in map(Path, ("environment.yml", "environment.yaml")) if path.is_file())
-    name = batch_queue.prepare(resources, requirements or next(usual, None), tools, mirror, console)
+    name = api.schedulers.prepare(resources, requirements or next(usual, None), tools, mirror, console)
     if console.json:
         print_json({"conda": name, "conda_dir": resources.conda_dir})
     elif name:

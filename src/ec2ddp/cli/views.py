@@ -1,11 +1,11 @@
-"""Clusters and runs as text for people, and as the JSON that scripts rely on."""
+"""Results on stdout: tables and text for people, and the JSON that scripts rely on."""
 
+import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ec2ddp.cli.output import format_table
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import times
 from ec2ddp.model.runs import RunInfo
@@ -17,6 +17,22 @@ LIST_HEADER = ("name", "where", "owner", "state", "nodes", "per hour", "spent", 
 _LOST_TO = {"detection": "detection", "capacity": "capacity", "setup": "set-up", "repeated": "repeated work"}
 
 Document = Mapping[str, Any]
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Lay out plain columns that never wrap or cut a value, so that ids can be copied and piped."""
+    cells = [[title.upper() for title in header]]
+    cells += [["-" if value is None else str(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(format_table(header, rows))
 
 
 def seconds_left(cluster: Cluster) -> int | None:
@@ -79,7 +95,7 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
     ]
     if runs:
         parts.append(format_table(("run", "state", "exit", "took", "saves", "note"), map(_run_row, listed)))
-    parts += [line for run in listed for line in _unstored(run)]
+    parts += [line for run in listed for line in _store_problem(run)]
     parts += dict.fromkeys(f"Waiting: {run.reason}" for run in queued[:LISTED_QUEUED] if run.reason)
     if more := len(runs) - len(listed):
         parts.append(
@@ -89,13 +105,8 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
 
 
 def _run_row(run: RunInfo) -> tuple[object, ...]:
-    note = " ".join(
-        [
-            *filter(None, [run.label]),
-            *(f"{key}={value}" for key, value in run.params.items()),
-            (run.reason or "")[:70] * run.over,
-        ]
-    )
+    params = [f"{key}={value}" for key, value in run.params.items()]
+    note = " ".join([run.label or "", *params, (run.reason or "")[:70] if run.over else ""])
     took = format_duration(run.duration_s) if run.started else None
     saves = f"{run.saves}, {_age(run)} ago" if run.saves else None
     return run.id, run.state, run.exit_code, took, saves, note.strip()
@@ -105,9 +116,9 @@ def _age(run: RunInfo) -> str:
     return format_duration(time.time() - (run.saved_at or 0))
 
 
-def _kept(run: RunInfo) -> list[str]:
+def _progress_notes(run: RunInfo) -> list[str]:
     saved = [f"{count(run.saves, 'save')} committed, the newest {_age(run)} ago."] if run.saves else []
-    return [*saved, *_goodput(run), *_unstored(run)]
+    return [*saved, *_goodput(run), *_store_problem(run)]
 
 
 def _goodput(run: RunInfo) -> list[str]:
@@ -122,7 +133,7 @@ def _goodput(run: RunInfo) -> list[str]:
     ]
 
 
-def _unstored(run: RunInfo) -> list[str]:
+def _store_problem(run: RunInfo) -> list[str]:
     return [f"Run {run.id} is not all in the store. {run.store_problem}"] if run.store_problem else []
 
 
@@ -141,19 +152,19 @@ def list_row(cluster: Cluster) -> tuple[object, ...]:
 
 
 def outcome(run: RunInfo, can_resume: bool = True) -> str:
-    """How a run ended, with the first real error if it failed."""
+    """Say how a run ended, with the first real error if it failed."""
     if run.active:
         why = f": {run.reason}" if run.reason else ""
-        return " ".join([f"Run {run.id} is {run.state}{why}.", *_kept(run)])
+        return " ".join([f"Run {run.id} is {run.state}{why}.", *_progress_notes(run)])
     took = format_duration(run.duration_s)
     if run.state == "succeeded":
-        return " ".join([f"Run {run.id} succeeded in {took}.", *_kept(run)])
+        return " ".join([f"Run {run.id} succeeded in {took}.", *_progress_notes(run)])
     verb = "failed" if run.state == "failed" else f"was {run.state}"
     lines = [f"Run {run.id} {verb} after {took}" + ("." if run.state == "stopped" else f": {run.reason}")]
     lines += [f"  | {line}" for line in (run.tail or "").splitlines()]
     if run.cause == "script" and run.nodes and run.hourly_usd:
         lines.append("No node reports a fault of its hardware, so it was the script that failed.")
-    lines += _kept(run)
+    lines += _progress_notes(run)
     is_held = run.batch and run.batch.in_allocation  # Then it has no script that could be queued.
     if (run.state != "failed" or run.cause == "hardware") and can_resume and not is_held:
         does = (

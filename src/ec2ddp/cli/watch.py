@@ -5,10 +5,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from ec2ddp.api import clusters as api, schedulers
-from ec2ddp.api.clusters import Sample, Snapshot
-from ec2ddp.cli import views
-from ec2ddp.cli.output import format_table
+from ec2ddp.api.runs import Sample, Snapshot, find_runs
+from ec2ddp.cli.views import format_table, limits_text
 from ec2ddp.console import Console
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import format_duration, format_size
@@ -26,11 +24,8 @@ _STATE_COLOURS = {
 
 
 def show(target: Target, console: Console) -> None:
-    if submitted := schedulers.submitted_if_meant(None, target, console):
-        return _draw(schedulers.snapshots(submitted))
-    with api.connect(target, console) as live:
-        live.refresh()
-        return _draw(api.snapshots(live.session))
+    with find_runs(None, target, console, "control") as found:
+        _draw(found.watch())
 
 
 def _draw(snapshots: Iterator[Snapshot]) -> None:
@@ -52,7 +47,7 @@ def _draw(snapshots: Iterator[Snapshot]) -> None:
 def render(snapshot: Snapshot, height: int | None = None) -> str:
     cluster, run, now = snapshot.cluster, snapshot.run, snapshot.now
     lines = [f"Cluster {cluster.name!r} is {cluster.state}"]
-    lines += [views.limits_text(cluster)] if cluster.is_metered else []
+    lines += [limits_text(cluster)] if cluster.is_metered else []
     lines += [f"Run {run.id}: {run.state}, {format_duration(run.duration_s)}"] if run else []
     if losses := next((sample.losses for sample in now.values() if sample.losses), None):
         lines.append(f"Loss {losses[0]:.4g} {curve(losses)} {losses[-1]:.4g}")
@@ -66,7 +61,7 @@ def render(snapshot: Snapshot, height: int | None = None) -> str:
 
 
 def _health(sample: Sample | None) -> tuple[bool, bool]:
-    """Coarse, so that rows do not change places with every sample."""
+    """Rank a node by whether it answers and is busy. This is coarse, so that rows keep their places."""
     return bool(sample), bool(sample and _busy_percent(sample) >= IDLE_BELOW_PERCENT)
 
 

@@ -1,5 +1,6 @@
-"""Which provider a name belongs to. Nothing else asks for a cluster's kind."""
+"""Finding the cluster, provider and store of a name. Nothing else asks for a cluster's kind."""
 
+import functools
 from collections.abc import Callable
 
 from ec2ddp import state
@@ -9,7 +10,7 @@ from ec2ddp.clusters.providers.ec2 import origin
 from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import Console
-from ec2ddp.errors import SettingError, UsageError
+from ec2ddp.errors import Ec2ddpError, NoClusterError, SettingError, UsageError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.remote.session import Session
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -24,16 +25,40 @@ def _current_kind(name: str) -> str | None:
 
 
 def remembered(target: Target) -> Cluster | None:
-    """It spares a call to AWS, which is asked only if a host does not answer."""
+    """Return this machine's record of the cluster if it fits the target, which spares a call to AWS."""
     cluster = cluster_file.load(target.name)
-    if cluster and cluster.is_metered:
-        return (
-            cluster
-            if (not target.region or cluster.region in target.regions)
-            and target.owner in (None, cluster.owner)
-            else None
-        )
-    return cluster
+    if not (cluster and cluster.is_metered):
+        return cluster
+    is_in_region = not target.region or cluster.region in target.regions
+    return cluster if is_in_region and target.owner in (None, cluster.owner) else None
+
+
+def find_cluster(target: Target, console: Console) -> Cluster:
+    """Return the remembered cluster, or else the one that the provider finds."""
+    if cluster := remembered(target):
+        return cluster
+    try:
+        provider = for_existing(target, console)
+        if cluster := provider.find():
+            return cluster
+    except Ec2ddpError as error:
+        if state.cluster_folder(target.name).exists() or has_aws_credentials(target.profile):
+            raise
+        absent = f"This machine has no cluster {target.name!r}; `ec2ddp up` makes one."
+        raise Ec2ddpError(f"{absent}\nAWS could not be asked: {error}") from None
+    raise NoClusterError(
+        f"There is no cluster {target.name!r}{provider.whereabouts()} `ec2ddp up` makes one."
+    )
+
+
+def session_and_provider(
+    cluster: Cluster, target: Target, console: Console
+) -> tuple[Session, Callable[[], Provider]]:
+    """Return a session with the cluster, and its provider, which is slow to load and so made on first use."""
+    provider = functools.cache(lambda: for_existing(target, console))
+    return Session(
+        cluster, (lambda: provider().admit()) if cluster.hosts else None, profile_of(target)
+    ), provider
 
 
 def for_existing(target: Target, console: Console) -> Provider:
@@ -64,7 +89,7 @@ def for_up(target: Target, spec: ClusterSpec, console: Console) -> Provider:
 
 
 def only_the_store(target: Target) -> Cluster | None:
-    """A cluster with no hosts, through which to read runs that have outlasted theirs."""
+    """Return a cluster with no hosts, through which to read runs that have outlasted theirs."""
     last = state.last_store(target.name)
     url = target.store or (last.read_text() if last.exists() else None)
     return Cluster(target.name, "none", (), target.first_region, store=url) if url else None

@@ -1,5 +1,6 @@
-"""Choosing runs by an id, wherever they are listed."""
+"""Taking run ids apart, and choosing runs by an id wherever they are listed."""
 
+import re
 from collections.abc import Container, Mapping, Sequence
 from typing import TypeVar
 
@@ -8,12 +9,28 @@ from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.model.cluster import Cluster, Host
 
 Item = TypeVar("Item")
+# NAME-MMDD-HHMMSS-RANDOM, to which each run of a sweep adds its number.
+_RUN_ID = re.compile(r"(?P<base>(?P<name_and_day>.*-\d{4}-)\d{6}-[0-9a-f]{4})(-\d+)?")
+
+
+def base_id(run_id: str) -> str | None:
+    """Return a run's id without its number in a sweep, which is the sweep's id. None if it is no run's id."""
+    return parts["base"] if (parts := _RUN_ID.fullmatch(run_id)) else None
+
+
+def is_singled_out(known: Sequence[RunInfo], wanted: str) -> bool:
+    """Say whether `wanted` names one of the runs by more than the script's name and the day."""
+    return any(
+        wanted in run.names
+        or not ((parts := _RUN_ID.fullmatch(run.id)) and parts["name_and_day"].startswith(wanted))
+        for run in runs_named(known, wanted)
+    )
 
 
 def matching(wanted: str, ids: Mapping[Item, tuple[str | None, ...]], short: bool = True) -> list[Item]:
-    """Each has its id, its sweep's, and perhaps a label, which names the last run or sweep that has it.
+    """Return the items that `wanted` names. Each has its id, its sweep's id, and perhaps a label.
 
-    Failing those, the start or the end of an id will do.
+    A label names the last run or sweep that has it. With `short`, the start or the end of an id will do.
     """
     labelled = [names[1] or names[0] for names in ids.values() if wanted in names[2:]]
     exact = [item for item, names in ids.items() if wanted in names[:2]]
@@ -26,12 +43,16 @@ def matching(wanted: str, ids: Mapping[Item, tuple[str | None, ...]], short: boo
     return exact or (close if short else [])
 
 
+def runs_named(known: Sequence[RunInfo], wanted: str) -> list[RunInfo]:
+    return [known[index] for index in matching(wanted, dict(enumerate(run.names for run in known)))]
+
+
 def select_runs(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:
-    """One run, or all of a sweep. By default the latest."""
+    """Return one run, or all of a sweep. By default the latest."""
     if not known:
         raise Ec2ddpError("This cluster has no runs yet. `ec2ddp train` starts one.")
     wanted = wanted or known[-1].sweep or known[-1].id
-    found = [known[i] for i in matching(wanted, dict(enumerate(run.names for run in known)))]
+    found = runs_named(known, wanted)
     if len(found) == 1 or (found and wanted in found[0].names):
         return found
     latest = ", ".join(run.id for run in (found or known)[-3:])
@@ -41,7 +62,7 @@ def select_runs(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:
 def unfinished_runs(
     known: Sequence[RunInfo], wanted: str | None, has_new_args: bool, queued: Container[str] = ()
 ) -> list[RunInfo]:
-    """Those that `resume` takes up, with those that are `queued` and may be waiting for it."""
+    """Return the runs that `resume` takes up, with those that are `queued` and may be waiting for it."""
     selected = select_runs(known, wanted)
     resumable = [run for run in known if (run.over and run.state != "succeeded") or run.id in queued]
     ids = {run.id for run in resumable}
@@ -58,7 +79,7 @@ def unfinished_runs(
 
 
 def node_names(cluster: Cluster, run: RunInfo) -> list[str]:
-    """By rank. A run whose record is damaged may be on any."""
+    """List a run's nodes by rank. A run whose record is damaged may be on any."""
     return run.node_names or [node.name for node in cluster.nodes]
 
 

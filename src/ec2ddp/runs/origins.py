@@ -22,7 +22,7 @@ from ec2ddp.state import RESULTS_FOLDER
 
 
 def locate(wanted: str, known: Sequence[RunInfo], other: Session | None) -> RunInfo | Path:
-    """What --from names: a folder, a run of the cluster or of the `other` store, or a fetched run."""
+    """Find what --from names: a folder, a run of the cluster or of the `other` store, or a fetched run."""
     if Path(wanted).is_dir():
         return Path(wanted)
     if run := _among(known, wanted) or (other and _among(survey_runs(other)[0], wanted)):
@@ -44,7 +44,7 @@ def _among(runs: Sequence[RunInfo], wanted: str) -> RunInfo | None:
 def named_origin(
     job: Job, known: Sequence[RunInfo], other: Session | None, console: Console
 ) -> Iterator[RunInfo | Path | None]:
-    """A run that this cluster holds, or else a folder with a fetched one."""
+    """Yield what --from names: a run that this cluster holds, or else a folder with a fetched one."""
     found = locate(job.from_run, known, other) if job.from_run else None
     if other and isinstance(found, RunInfo) and found not in known:
         with fetched(other, found, console) as folder:
@@ -68,6 +68,7 @@ def with_origin(
     known: Sequence[RunInfo],
     console: Console,
 ) -> Attempt:
+    """Have an attempt start from the named save, or else from that of the last run of its lineage."""
     run = attempt.about
     if isinstance(named, Path):
         saves.give_save(head, named, job, run.id, console)
@@ -92,8 +93,9 @@ def with_origin(
 
 
 def _differences(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int, int]]:
-    """A value that has changed is shown with its flag."""
+    """Yield the slices in which two lists of arguments differ. A changed value takes its flag along."""
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        with_flag = kind == "replace" and a > 0 and old[a - 1].startswith("-") and not old[a].startswith("--")
-        if kind != "equal":
-            yield a - with_flag, b, c - with_flag, d
+        if kind == "replace" and a > 0 and old[a - 1].startswith("-") and not old[a].startswith("--"):
+            yield a - 1, b, c - 1, d
+        elif kind != "equal":
+            yield a, b, c, d

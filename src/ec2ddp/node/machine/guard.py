@@ -118,11 +118,21 @@ def watch_for_spot_notice(url: str, root: str) -> None:
         time.sleep(2)
 
 
+class Clock:
+    """The time as the guard reads it and waits for it."""
+
+    time, monotonic = staticmethod(time.time), staticmethod(time.monotonic)
+
+    def sleep(self, seconds: float, *until_readable: socket.socket) -> None:
+        select.select(until_readable, [], [], seconds)
+
+
 class Guard:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], clock: Clock) -> None:
+        self.clock = clock
         self.root = settings["root"]
         self.limits = settings["limits"]
-        self.used = self.peer_running = time.monotonic()
+        self.used = self.peer_running = self.clock.monotonic()
         self.looked, self.mark = 0.0, None
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self.socket.setblocking(False)
@@ -143,7 +153,7 @@ class Guard:
 
     def share_activity(self, every_s: float) -> None:
         """A cluster is idle as a whole: a bastion has no run of its own, yet the nodes need it."""
-        now = time.monotonic()
+        now = self.clock.monotonic()
         if now - self.looked >= every_s:
             running = bool(active_runs(self.root))
             # A command may have come and gone since the last look, but its agent has left a mark.
@@ -154,7 +164,7 @@ class Guard:
             self.looked, self.mark = now, mark
 
     def listen(self) -> None:
-        now = time.monotonic()
+        now = self.clock.monotonic()
         with contextlib.suppress(OSError):
             while True:
                 if self.socket.recv(16) == b"run":
@@ -169,16 +179,16 @@ class Guard:
     def watch_gpu(self) -> None:
         while True:
             if self.limits["idle_s"] and gpu_is_busy():
-                self.used = time.monotonic()
+                self.used = self.clock.monotonic()
                 self.tell_peers(b"gpu")
-            time.sleep(min(60, (self.limits["idle_s"] or 600) / 4))
+            self.clock.sleep(min(60, (self.limits["idle_s"] or 600) / 4))
 
     def wait_for_limit(self) -> str:
         last_seen, powered_off = read(LAST_SEEN) or (None, False)
         if not os.path.exists(LAST_BOOT_END):
             write(LAST_BOOT_END, last_seen)
-        was_stopped = powered_off or (last_seen and time.time() - last_seen > REBOOT_S)
-        not_before = time.time() + RESTART_WINDOW_S if was_stopped else 0
+        was_stopped = powered_off or (last_seen and self.clock.time() - last_seen > REBOOT_S)
+        not_before = self.clock.time() + RESTART_WINDOW_S if was_stopped else 0
         with contextlib.suppress(OSError):
             if was_stopped:  # Only a person's `up` lets the queue of a stopped cluster go on.
                 os.unlink(f"{self.root}/queue/start")
@@ -191,33 +201,33 @@ class Guard:
             at_boot = at_boot or self.limits
             deadline, idle_s = self.limits["deadline"], self.limits["idle_s"]
             due = max(deadline, not_before if self.limits == at_boot else 0) if deadline else math.inf
-            if time.time() >= due:
+            if self.clock.time() >= due:
                 return "deadline"
-            if idle_s and time.monotonic() - self.used >= idle_s:
+            if idle_s and self.clock.monotonic() - self.used >= idle_s:
                 return "idle"
-            if time.time() - noted >= NAP_S:
-                noted = time.time()
+            if self.clock.time() - noted >= NAP_S:
+                noted = self.clock.time()
                 # Up past its deadline, it was woken. However short its next stop, that is no reboot.
                 write(LAST_SEEN, (noted, noted > (deadline or math.inf)))
                 with contextlib.suppress(Exception):
                     revive_supervisor(self.root)
-            select.select([self.socket], [], [], max(0, min(NAP_S, self.look_every_s, due - time.time())))
+            self.clock.sleep(max(0, min(NAP_S, self.look_every_s, due - self.clock.time())), self.socket)
 
     def let_runs_end(self) -> None:
         """The door waits for the nodes too, because they mirror their outputs to it."""
-        started = self.peer_running = time.monotonic()
+        started = self.peer_running = self.clock.monotonic()
         with contextlib.suppress(Exception):
-            while time.monotonic() - started < GRACE_S:
+            while self.clock.monotonic() - started < GRACE_S:
                 self.share_activity(0.5)
                 self.listen()
-                if not stop_runs(self.root, "deadline") and time.monotonic() - self.peer_running > 2:
+                if not stop_runs(self.root, "deadline") and self.clock.monotonic() - self.peer_running > 2:
                     return
-                time.sleep(POLL_S)
+                self.clock.sleep(POLL_S)
 
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
-    guard = Guard(settings)
+    guard = Guard(settings, Clock())
     with contextlib.suppress(OSError), open(BALLAST, "wb") as ballast:
         os.posix_fallocate(ballast.fileno(), 0, 32_000_000)
     threading.Thread(target=guard.watch_gpu, daemon=True).start()

@@ -1,24 +1,39 @@
-import collections
+import gc
 import ipaddress
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("tests.reading")
+gc.set_threshold(50_000)  # Collecting the tests imports PyTorch, in every worker.
 
-SLOWEST_FIRST = ("test_chaos.py", "lab", "trainers", "local")
+TESTS = Path(__file__).parent
+# The longest start first, so that every worker stays busy to the end.
+LONGEST_FIRST = (
+    *("lab/test_chaos.py", "lab/test_conformance.py", "lab/batch", "trainers"),
+    *("lab/ec2/test_own_code.py", "lab/ec2/test_main_job.py", "lab/ec2/test_unattended.py"),
+    *("lab", "local/test_saves.py", "local", "released"),
+)
 
 
+def group_of(item):
+    """The tests of a group go to one worker, in their order. A test with no group goes to any."""
+    folder = item.path.relative_to(TESTS).parts[0]
+    if folder == "trainers":  # They fork from one server that has imported PyTorch.
+        return folder
+    if folder in ("lab", "local", "released") and "module_lab" not in item.fixturenames:
+        return None
+    return str(item.path.relative_to(TESTS))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Workers take whole files, so the longest start first."""
-    sizes = collections.Counter(item.path for item in items)
-
-    def order(item):
-        parts = item.path.relative_to(item.config.rootpath).parts
-        return [name not in parts for name in SLOWEST_FIRST], -sizes[item.path]
-
-    items.sort(key=order)
+    items.sort(key=lambda item: [not item.path.is_relative_to(TESTS / place) for place in LONGEST_FIRST])
+    for item in items:
+        if group := group_of(item):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -48,5 +63,6 @@ def sealed_environment(tmp_path_factory):
             "EC2DDP_HOME": str(tmp_path_factory.mktemp("state")),
         }.items():
             patch.setenv(name, value)
+        patch.setenv("PYTHONPATH", str(TESTS / "lab/harness/quick_start"), os.pathsep)
         patch.setattr(socket.socket, "connect", loopback_only)
         yield

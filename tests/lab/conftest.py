@@ -35,7 +35,7 @@ def borrow_lab(needs):
 
     @contextlib.contextmanager
     def borrow():
-        lab = idle.pop() if idle else labs.enter_context(Lab(warm_disks=True))
+        lab = idle.pop() if idle else labs.enter_context(Lab(warm_disks=True, quick_start=True))
         yield lab
         lab.reset(everything=True)
         idle.append(lab)

@@ -1,13 +1,19 @@
-"""A few seeds of tests/lab/chaos.py: one for each layout, three of them on spot, and one unattended."""
+"""Seeds of tests/lab/chaos.py: each layout, on demand and on spot, attended and unattended."""
 
 import pytest
 
 from tests.lab.chaos import Chaos, Unattended
 
+pytestmark = pytest.mark.soak
 
-@pytest.mark.parametrize(("kind", "seed"), [(Chaos, 0), (Unattended, 5), (Chaos, 6), (Chaos, 7)])
+FAULTS_EACH = 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"), [(Chaos, 0), (Unattended, 5), (Chaos, 6), (Chaos, 7), (Chaos, 1), (Unattended, 4)]
+)
 def test_no_fault_loses_or_mixes_work(lab, kind, seed):
     chaos = kind(lab, seed)
-    for _ in range(2):
+    for _ in range(FAULTS_EACH):
         chaos.strike()
     chaos.finish()

@@ -15,6 +15,8 @@ from botocore.exceptions import ClientError
 from tests.lab.ec2.policy import denied_calls
 from tests.lab.harness import wait_until
 
+pytestmark = pytest.mark.soak
+
 PYTORCH = "Deep Learning OSS Nvidia Driver AMI GPU PyTorch 2.14 *"
 CLASSIC = "Deep Learning AMI GPU PyTorch 1.13.1 (Ubuntu 20.04) *"
 BARE_UP = Path(__file__).parents[1] / "benchmarks/bare_up.py"

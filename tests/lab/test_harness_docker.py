@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.soak
+
 RUN = "docker run -i --rm --network host --pid host --ipc host --user 1000:1000 --log-driver none"
 
 

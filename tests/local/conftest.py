@@ -13,6 +13,7 @@ from tests.reading import copy_jobs
 
 class Laptop:
     def __init__(self, folder):
+        self.agents = folder.parent / "agents"
         self.project = copy_jobs(folder / "my project")
         self.state_dir = folder / "it's state"
         absent = str(folder / "absent")
@@ -40,6 +41,14 @@ class Laptop:
         assert not check or process.returncode == 0, stdout + stderr
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
+    def up(self, nodes=1):
+        """A local cluster whose nodes share ec2ddp's own code with other tests', so it is compiled once."""
+        self.agents.mkdir(exist_ok=True)
+        for node in range(nodes):
+            self.root(node).mkdir(parents=True)
+            (self.root(node) / "agent").symlink_to(self.agents)
+        self.ec2ddp("up", "--local", "--nodes", nodes)
+
     def direct(self, *args, **options):
         """`train` without a launcher that imports torch, which is quick."""
         return self.ec2ddp("train", "--launcher", "direct", *args, **options)
@@ -65,7 +74,7 @@ def laptop(tmp_path):
 
 @pytest.fixture
 def two_nodes(laptop):
-    laptop.ec2ddp("up", "--local", "--nodes", 2)
+    laptop.up(nodes=2)
     return laptop
 
 

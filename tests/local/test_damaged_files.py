@@ -38,7 +38,7 @@ def test_a_damaged_submission_hides_no_cluster_and_is_not_passed_over(laptop):
     record.parent.mkdir(parents=True)
     record.write_text('{"format": 1, "id": "tr')
     assert_refused(laptop.ec2ddp("stop", check=False), 1, "is damaged", "ec2ddp queue")
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     shown = laptop.ec2ddp("status")
     assert "is running" in shown.stdout and record.name in shown.stderr
 

@@ -59,7 +59,7 @@ def write_wheel(folder, version):
 
 
 def test_requirements_install_once_beside_the_base_environment(laptop):
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     script = (
         "import importlib.util, tiny; print('tiny', tiny.VERSION, bool(importlib.util.find_spec('torch')))"
     )
@@ -202,7 +202,7 @@ def test_setup_sees_the_data_and_what_the_job_adds_to_it_is_fetched(two_nodes, t
 
 
 def test_an_environment_file_is_built_by_the_node_s_conda(laptop, tmp_path):
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     (laptop.project / "environment.yml").write_text("dependencies: [python]\n")
     (tmp_path / "bin").mkdir()
     script = f'[ "$2" = create -a -f "$6" ]; mkdir -p "$4/bin"; ln -s {sys.executable} "$4/bin/python"'

@@ -52,7 +52,7 @@ def project(laptop, tmp_path):
     laptop.env["PATH"] = f"{UV.parent}:{laptop.env['PATH']}"
     (laptop.project / "uses.py").write_text(USES)
     (laptop.project / "pyproject.toml").write_text(PYPROJECT % '"alpha"')
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     return laptop
 
 

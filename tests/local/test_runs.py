@@ -124,7 +124,7 @@ def test_a_restart_uses_the_last_complete_checkpoint_on_every_node(two_nodes):
 
 
 def test_every_node_gets_all_shards_but_keeps_its_own_per_node_file(laptop):
-    laptop.ec2ddp("up", "--local", "--nodes", 3)
+    laptop.up(nodes=3)
     (laptop.project / "own.py").write_text(
         "import os\nrank = os.environ['RANK']\n"
         "if not os.path.exists('ckpt'):\n"

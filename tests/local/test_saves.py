@@ -68,7 +68,7 @@ def test_any_one_node_s_disk_can_go(two_nodes, lost):
 
 
 def test_a_damaged_save_gives_way_to_the_one_before_and_says_so(laptop):
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     laptop.direct(*EXACT, "--", "shards", 4, "--die-in", 4, "--pause", 2.5, check=False)
     [run] = laptop.runs()
     saves = laptop.root(0) / "saves" / run["id"]
@@ -107,7 +107,7 @@ def test_a_status_file_that_never_rests_holds_no_save_up(laptop):
         "    if step % 20 == 10: json.dump({'step': step}, open('ckpt/model.json', 'w'))\n"
         "    time.sleep(0.2)"
     )
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     laptop.direct("busy.py", "--checkpoint", "ckpt", "--detach")
     model = fetched(laptop) / "checkpoint/model.json"
     wait_until(lambda: fetched(laptop) and model.exists() and json.loads(model.read_text())["step"] >= 30)
@@ -132,7 +132,7 @@ def test_new_arguments_a_takeover_and_from(two_nodes):
 
 
 def test_fresh_leaves_out_a_checkpoint_in_the_project_and_seed_data_is_never_written(laptop):
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     laptop.direct(*EXACT, "--", "file", 2, "--pause", 0)
     shutil.copytree(fetched(laptop) / "checkpoint", laptop.project.parent / "seed")
     seed = (laptop.project.parent / "seed/last.pt").read_bytes()
@@ -161,7 +161,7 @@ print("signalled", len(stopping), "time")
 
 def test_each_rank_has_its_time_to_save_with_its_data_loader_and_one_signal(laptop):
     (laptop.project / "graceful.py").write_text(GRACEFUL)
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     train = laptop.start("train", "graceful.py", "--nproc-per-node", 2)
     read_until(train, "ready"), read_until(train, "ready")
     laptop.ec2ddp("stop")
@@ -185,7 +185,7 @@ def test_one_output_that_cannot_be_fetched_blocks_no_other(two_nodes):
 
 def test_two_fetches_take_turns(laptop):
     (laptop.project / "make.py").write_text("open('model.bin', 'wb').write(b'1' * 200_000_000)")
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     laptop.direct("make.py")
     first = laptop.start("fetch")
     wait_until(lambda: list(laptop.project.glob("ec2ddp-runs/*/node0.log")))

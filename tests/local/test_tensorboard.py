@@ -69,7 +69,7 @@ def test_a_live_run_is_followed_and_ctrl_c_leaves_nothing(two_nodes, tmp_path, m
 
 
 def test_a_report_gets_the_trainer_s_state_out_of_a_save(laptop, tmp_path, monkeypatch):
-    laptop.ec2ddp("up", "--local")
+    laptop.up()
     script = b"import shutil; shutil.copytree('given', 'out/step-2')"
     files = {"copies.py": script, "given/trainer_state.json": trainer_state([4, 2]), "given/model.bin": b"w"}
     write(laptop.project, files)

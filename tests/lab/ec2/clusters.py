@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from tests.lab.harness import wait_until
+
 EMPTY = {kind: {} for kind in ("instances", "volumes", "interfaces", "groups", "keys", "placement_groups")}
 
 
@@ -10,6 +12,19 @@ def up(lab, *args, **options):
     """Returns the lab's hosts by their names in the cluster."""
     hosts = json.loads(lab.ec2ddp("up", "--yes", "--json", *args, **options).stdout)["hosts"]
     return {host["name"]: lab.host(host["id"]) for host in hosts}
+
+
+def up_until_ssh(api_lab, *args):
+    """`up` as far as it gets with hosts that do not boot. Returns the names in the cluster's record."""
+    record = api_lab.state_dir / "clusters/default/cluster.json"
+    assert not record.exists()
+    process = api_lab.start_ec2ddp("up", "--yes", *args)
+    wait_until(lambda: record.exists() or process.poll() is not None, 120, "`up` to record the cluster")
+    was_waiting = process.poll() is None
+    process.kill()
+    said = process.communicate()[1]
+    assert was_waiting, said
+    return [host["name"] for host in json.loads(record.read_text())["hosts"]]
 
 
 def status(lab, *args):

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.lab.ec2.clusters import EMPTY, changes, launches, requests, status, up
+from tests.lab.ec2.clusters import EMPTY, changes, launches, requests, status, up, up_until_ssh
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused
 
@@ -22,12 +22,16 @@ FAULTS = {
     "pages": lambda lab: lab.page_size(1),
     "a group in use": lambda lab: lab.fail("DeleteSecurityGroup", "DependencyViolation", 3),
 }
+# These can still strike while `up` waits for SSH, so their hosts boot.
+LASTING = ("not found after a create", "pages")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_up_and_down_ride_out(lab, fault):
     FAULTS[fault](lab)
-    assert list(up(lab, "--nodes", 2)) == ["bastion", "node0", "node1"]
+    lab.configure(boot=fault in LASTING)
+    hosts = up(lab, "--nodes", 2) if fault in LASTING else up_until_ssh(lab, "--nodes", 2)
+    assert list(hosts) == ["bastion", "node0", "node1"]
     assert len(lab.instances()) == 3
     lab.ec2ddp("down", "--yes")
     assert lab.inventory() == EMPTY

@@ -32,6 +32,7 @@ def test_the_lab_s_command_has_none_of_the_tests_packages(api_lab):
 def test_the_main_job_with_the_lowest_versions(lab, needs):
     needs(installs.LOWEST_PYTHON.exists(), "Python 3.10 is missing: install micromamba, and run scripts/test")
     lab.use_install(installs.LOWEST)
+    lab.configure(quick_start=False)
     installed = json.loads(lab.run([lab.python, "-c", VERSIONS]).stdout)
     assert installed["python"].startswith("3.10.") and installed["boto3"].startswith("1.42.")
     store = json.loads(lab.ec2ddp("account", "init", "--yes", "--json", env=ADMIN).stdout)["store"]

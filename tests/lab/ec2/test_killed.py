@@ -2,9 +2,10 @@
 
 import itertools
 
-from tests.lab.ec2.clusters import EMPTY, changes, lose_local_state, up
+from tests.lab.ec2.clusters import EMPTY, changes, lose_local_state, up, up_until_ssh
 
 UP = ["up", "--nodes", 2, "--yes"]
+HOSTS = ["bastion", "node0", "node1"]
 WHOLE = {"instances": 3, "volumes": 3, "interfaces": 3, "groups": 2, "keys": 1, "placement_groups": 1}
 
 
@@ -24,14 +25,21 @@ def sizes(lab):
     return {kind: len(found) for kind, found in lab.inventory().items()}
 
 
-def test_a_second_up_completes_without_duplicates(lab):
-    for call in itertools.count(1):
-        if not killed_after(lab, call, UP):
-            break
-        assert list(up(lab, "--nodes", 2)) == ["bastion", "node0", "node1"]
-        assert sizes(lab) == WHOLE, f"killed after {changes(lab)[call - 1]}"
-        lab.reset()
-    assert call - 1 == len(changes(lab)) > 5
+def test_a_second_up_completes_without_duplicates(api_lab):
+    up_until_ssh(api_lab, "--nodes", 2)
+    undisturbed = changes(api_lab)
+    assert len(undisturbed) > 5
+    for call, action in enumerate(undisturbed, 1):
+        api_lab.reset()
+        assert killed_after(api_lab, call, UP)
+        assert up_until_ssh(api_lab, "--nodes", 2) == HOSTS
+        assert sizes(api_lab) == WHOLE, f"killed after {action}"
+
+
+def test_hosts_that_a_killed_up_has_launched_answer_the_second(lab):
+    assert killed_after(lab, 8, UP) and sizes(lab) == WHOLE
+    assert list(up(lab, "--nodes", 2)) == HOSTS
+    assert sizes(lab) == WHOLE
 
 
 def test_a_second_up_does_not_repeat_a_launch_that_aws_does_not_list_yet(lab):

@@ -4,8 +4,12 @@ import os
 import pty
 from pathlib import Path
 
+import pytest
+
 from tests.lab.ec2.clusters import EMPTY, launches
 from tests.lab.ec2.policy import ADMIN
+
+pytestmark = pytest.mark.soak
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "smoke-aws"
 

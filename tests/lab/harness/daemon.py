@@ -47,6 +47,7 @@ class Daemon:
         self.endpoint.latency = settings.pop("api_latency")
         self.fleet.with_docker = settings.pop("docker")
         self.fleet.warm_disks = settings.pop("warm_disks")
+        self.fleet.quick_start = settings.pop("quick_start")
         vars(self.account).update(settings)
 
     def reset(self):

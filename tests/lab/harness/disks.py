@@ -9,11 +9,13 @@ import sysconfig
 import threading
 from pathlib import Path
 
+from tests.lab.harness.installs import PLAIN
 from tests.lab.harness.kernel import command
 from tests.lab.harness.network import RESOLVER
 from tests.lab.harness.requirements import CLOUD_INIT, SYSTEM_PATH
 
 GUEST = Path(__file__).parent / "guest"
+QUICK_START = Path(__file__).parent / "quick_start"
 UBUNTU = 1000
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 SHARED_PACKAGES = Path("/usr/lib/lab/site-packages")
@@ -134,7 +136,28 @@ def build_conda(layer):
     write(layer / "opt/conda/bin/activate", '. /opt/conda/etc/profile.d/conda.sh\nconda activate "$@"\n')
 
 
-LAYERS = {"ubuntu": build_ubuntu, "venv": build_venv, "conda": build_conda}
+UNPACK_AGENT = """
+import sys
+from ec2ddp.core.rpc.bootstrap import Agent, ProcessStream, agent_command
+Agent("layer", ProcessStream(agent_command("python3", sys.argv[1]))).close()
+"""
+
+
+def build_agent(layer):
+    """ec2ddp's own code as a host has it after its first use: unpacked and compiled."""
+    root = layer / "home/ubuntu/ec2ddp"
+    command(PLAIN / "bin/python", "-c", UNPACK_AGENT, root)
+    command("python3", "-m", "compileall", "-q", root)
+    give_to_ubuntu(root.parent)
+
+
+def add_quick_start(disk):
+    for packages in disk.glob("opt/pytorch/lib/*/site-packages"):
+        shutil.copy(QUICK_START / "sitecustomize.py", packages / "lab_quick_start.py")
+        write(packages / "lab_quick_start.pth", "import lab_quick_start\n")
+
+
+LAYERS = {"ubuntu": build_ubuntu, "venv": build_venv, "conda": build_conda, "agent": build_agent}
 
 
 def image_mounts(image):
@@ -165,14 +188,17 @@ class Disks:
                 LAYERS[name](self.layers / name)
         return str(self.layers / name)
 
-    def create(self, name, image):
+    def create(self, name, image, quick_start=False):
         folder = self.folder / name
         for part in ("upper", "work", "root"):
             (folder / part).mkdir(parents=True)
-        lower = ":".join([*map(self.layer, dict.fromkeys([image, "ubuntu"])), "/"])
+        layers = ["agent", image, "ubuntu"] if quick_start else [image, "ubuntu"]
+        lower = ":".join([*map(self.layer, dict.fromkeys(layers)), "/"])
         # Without `volatile`, unmounting a disk would sync this machine's whole file system.
         options = f"lowerdir={lower},upperdir={folder}/upper,workdir={folder}/work,volatile"
         command("mount", "-t", "overlay", "-o", options, name, folder / "root")
+        if quick_start:
+            add_quick_start(folder / "root")
         return folder / "root"
 
     def delete(self, disk):

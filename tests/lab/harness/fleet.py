@@ -2,10 +2,8 @@
 
 import ipaddress
 import json
-import os
 import shutil
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,9 +25,8 @@ class Fleet:
         self.machines, self.addresses, self.shared_folders = {}, {}, []
         self.sshd_works, self.lent = True, []
         self.docker, self.with_docker, self.warm_disks = Docker(root), False, False
-        self.nvme = False
+        self.nvme = self.quick_start = False
         self.answer_api = self.credentials = None  # set by the daemon, once there is an account
-        self.boot_slots = threading.Semaphore(2 * len(os.sched_getaffinity(0)))
         self.plain_key = root / "plain_key"
         generate_key(self.plain_key)
         serve_names(self.addresses)
@@ -73,7 +70,7 @@ class Fleet:
             machines[-1].mounts += mounts
         self.list_hosts_for_laptop()
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda machine: machine.start(str(machine.address.ip)), machines))
+            list(pool.map(lambda machine: machine.start_in_turn(str(machine.address.ip)), machines))
         for machine in machines:
             machine.wait_booted()
         return [machine.name for machine in machines]

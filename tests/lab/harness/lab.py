@@ -40,6 +40,8 @@ class Lab:
     takes `api_latency` seconds. With `boot=False` there is only the API. Any region works.
     With `docker=True` every host boots as if `Host.start_docker` had been called before its sshd started.
     With `warm_disks`, nodes skip the first `import torch`, which costs each of them seconds.
+    With `quick_start`, hosts boot with ec2ddp's own code unpacked and compiled, and their PyTorch environment
+    runs quick_start/sitecustomize.py. Benchmarks leave it off.
 
     Attributes: `env` (the laptop's environment; edit it freely), `home` ($HOME and the default working
     folder), `command` and `python` (those of a plain install of the wheel), `state_dir` ($EC2DDP_HOME) and
@@ -53,7 +55,14 @@ class Lab:
     endpoint_for_hosts = f"http://{ROUTER}:{API_PORT}"
 
     def __init__(
-        self, boot_seconds=0, api_latency=0, boot=True, shutdown_seconds=0.1, docker=False, warm_disks=False
+        self,
+        boot_seconds=0,
+        api_latency=0,
+        boot=True,
+        shutdown_seconds=0.1,
+        docker=False,
+        warm_disks=False,
+        quick_start=False,
     ):
         self._initial_settings = {
             "boot_seconds": boot_seconds,
@@ -62,6 +71,7 @@ class Lab:
             "shutdown_seconds": shutdown_seconds,
             "docker": docker,
             "warm_disks": warm_disks,
+            "quick_start": quick_start,
         }
         self._clients = {}
 

@@ -1,13 +1,16 @@
 """One host as the daemon holds it: a disk, and while it is on, namespaces and a process 1."""
 
 import contextlib
+import fcntl
 import json
+import os
 import secrets
 import socket
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from tests.lab.harness import network, web
 from tests.lab.harness.disks import GUEST, image_mounts
@@ -21,6 +24,23 @@ POWER_OFF_STATUS, REBOOT_STATUS = 10, 11
 BOOTED, CONSOLE = "var/lib/lab-booted", "var/log/console.log"
 # Root on a host must not be able to reboot this machine, set its clock or reach its devices.
 CAPABILITIES = "-sys_boot,-sys_time,-sys_module,-sys_rawio,-mknod"
+BOOT_SLOTS = Path("/run/lock/ec2ddp-lab")
+
+
+def take_boot_slot():
+    """Waits for one of the slots that all labs on this machine share. Closing it frees it."""
+    BOOT_SLOTS.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + 300
+    while time.monotonic() < deadline:
+        for number in range(2 * len(os.sched_getaffinity(0))):
+            slot = open(BOOT_SLOTS / str(number), "w")  # noqa: SIM115
+            try:
+                fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return slot
+            except BlockingIOError:
+                slot.close()
+        time.sleep(0.1)
+    raise TimeoutError(f"other labs have held every lock in {BOOT_SLOTS} for five minutes")
 
 
 class Machine:
@@ -41,7 +61,7 @@ class Machine:
             if self.init or self.destroyed:
                 return
             if not self.disk:
-                disk = self.fleet.disks.create(self.name, self.image)
+                disk = self.fleet.disks.create(self.name, self.image, self.fleet.quick_start)
                 self.prepare_disk(disk)
                 self.disk = disk
             self.public_ip, self.namespace = public_ip, NetNamespace()
@@ -80,12 +100,12 @@ class Machine:
 
     def start_in_turn(self, public_ip):
         """Boot only a few at once: dozens would starve the API and the command that is being tested."""
-        self.fleet.boot_slots.acquire()
+        slot = take_boot_slot()
 
         def release_when_booted():
             with contextlib.suppress(AssertionError):  # a boot that is stuck must not hold up the others
                 wait_until(lambda: not self.init or self.booted_pid(), timeout=10)
-            self.fleet.boot_slots.release()
+            slot.close()
 
         try:
             self.start(public_ip)

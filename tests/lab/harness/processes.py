@@ -12,13 +12,19 @@ NAMESPACES = {"mount": "mnt", "net": "net", "uts": "uts", "ipc": "ipc", "pid": "
 
 
 def wait_until(condition, timeout=30, what=None):
-    """Poll `condition` and return its first true value, or fail the test after `timeout` seconds."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    """Poll `condition` and return its first true value, or fail the test after `timeout` seconds.
+
+    A condition that runs a command is polled rarely, or it would take a processor from what it waits for.
+    """
+    began = time.monotonic()
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        if asked - began > timeout:
             raise AssertionError(f"waited {timeout} s for {what or condition}")
-        time.sleep(0.02)
-    return value
+        now = time.monotonic()
+        time.sleep(max(0.02, min(0.2, (now - began) / 20), min(3, 2 * (now - asked))))
 
 
 def popen_inside(namespaces, argv, cwd, prefix=(), **options):

@@ -42,10 +42,6 @@ class OutOfReachError(Ec2ddpError):
     """A run could not be followed any longer. For all that is known, it goes on."""
 
 
-class BarrenError(Ec2ddpError):
-    """A run keeps failing without getting anywhere, and is not started again."""
-
-
 class DamagedError(Ec2ddpError):
     """Something that was stored is there, but cannot be read. That never counts as absent."""
 

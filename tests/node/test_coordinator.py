@@ -1,6 +1,8 @@
 """The coordinator, with the test in the place of every node's follower."""
 
+import socket
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -12,12 +14,15 @@ from ec2ddp.node.runner.messages import StepOrder, StepReport
 class Nodes:
     def __init__(self, paths, plan, wires, joining):
         self.notes, self.wires = [], []
-        head = coordinator.Coordinator(paths, plan, self.notes.append)
+        self._head = coordinator.Coordinator(paths, plan, self.notes.append)
         for peer in plan.peers[:joining]:
-            ours, theirs = wires()
-            self.wires.append(ours)
-            threading.Thread(target=head.attend, args=(peer.name, theirs), daemon=True).start()
-        head.start()
+            self.join(peer.name, wires)
+        self._head.start()
+
+    def join(self, name, wires):
+        ours, theirs = wires()
+        self.wires.append(ours)
+        threading.Thread(target=self._head.attend, args=(name, theirs), daemon=True).start()
 
     def expect(self, step):
         """Every node gets the same order next. Returns it."""
@@ -88,7 +93,7 @@ def test_a_lost_node_is_the_cause_even_if_a_rank_noticed_first(start):
 def test_a_stop_gives_every_node_its_time_and_is_not_restarted(start, why, state, grace_s):
     nodes = start(restarts=3)
     nodes.launch()
-    nodes.wires[1].send(StepReport("stop", text=why))
+    nodes.wires[1].send(StepReport("stop", why=why))
     assert nodes.halt().step.args == [grace_s]
     outcome = nodes.outcome
     assert (outcome.state, outcome.vanished) == (state, False)
@@ -107,11 +112,33 @@ def test_a_hang_is_when_every_node_is_silent(start):
     )
 
 
-def test_a_node_that_never_joins_is_named(start, monkeypatch):
+@pytest.fixture
+def late(paths, plan_of, wires, monkeypatch):
+    """A run whose node1 has not joined, and that node's port, which nothing listens on yet."""
     monkeypatch.setattr(coordinator, "JOIN_WAIT_S", 0)
-    nodes = start(joining=1)
+    monkeypatch.setattr(coordinator, "BEAT_S", 0.01)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        plan = plan_of()
+        peers = [plan.peers[0], replace(plan.peers[1], port=port.getsockname()[1])]
+        yield lambda: Nodes(paths, replace(plan, peers=peers), wires, 1), port
+
+
+def test_a_runner_that_has_ended_before_it_joined_is_named(late):
+    nodes = late[0]()
     nodes.halt()
-    assert nodes.outcome.reason.startswith("node1 cannot open a TCP connection to node0")
+    assert "connection to node1 (127.0.0.1). Its runner has ended" in nodes.outcome.reason
+
+
+def test_a_runner_that_is_only_late_is_waited_for(late, wires):
+    start, port = late
+    port.listen()
+    port.settimeout(20)
+    nodes = start()
+    for _ in range(3):
+        port.accept()[0].close()
+    nodes.join("node1", wires)
+    nodes.expect("check")
 
 
 def test_a_fault_of_the_hardware_is_told_from_the_script_s_and_not_restarted(start):

@@ -21,7 +21,6 @@ from ec2ddp.core.store.folder import RemoteFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent import commands
 from ec2ddp.node.supervisor.dispatch import Dispatcher
-from ec2ddp.node.supervisor.judging import verdict
 from ec2ddp.node.supervisor.node_poll import NodeStatus
 from ec2ddp.node.supervisor.placement import place
 from ec2ddp.node.supervisor.replacement import Replacement
@@ -50,23 +49,6 @@ def test_no_gpu_is_given_twice_and_no_run_waits_that_would_fit(seed):
 def test_a_run_from_outside_the_queue_has_its_whole_node():
     small = Ticket(replace(RUN, nodes=1), share=[1, 4])
     assert place(small, {"node0": ["by-hand"], "node1": None, "node2": []}, []) == (["node2"], [0])
-
-
-@pytest.mark.parametrize(
-    ("is_begun", "reports", "absent", "state"),
-    [
-        (False, [{"state": "interrupted"}], [], None),
-        (False, [{"state": "succeeded", "attempts": 2}], [], "succeeded"),
-        (False, [{"state": "failed", "attempts": 2}], [], "interrupted"),
-        (True, [{"state": "failed"}], [], "failed"),
-        (True, [{"state": "failed"}], ["node1"], "interrupted"),
-        (True, [{"state": "interrupted"}, {"state": "succeeded"}], [], "succeeded"),
-        (True, [], ["node0", "node1"], "interrupted"),
-    ],
-)
-def test_a_failure_is_the_run_s_own_only_if_all_nodes_were_there(is_begun, reports, absent, state):
-    run = verdict(Ticket(RUN, is_begun=is_begun), [replace(RUN, **one) for one in reports], absent)
-    assert (run and run.state) == state
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ class LiveCluster:
         try:
             unfinished = unfinished_runs(known, run_id, args is not None, queued)
         except Ec2ddpError:
-            queueing.wake(session)
+            queueing.wake(session, self._console)
             raise
         changes = AttemptChanges(None if args is None else list(words("args", args, "shell")))
         self._log_offsets |= starting.resume(session, unfinished, changes, self._console)
@@ -241,7 +241,7 @@ class LiveCluster:
         ClusterSpec(budget=budget)
         with making.changing(self._target, self._console):
             self._provider().extend(self._session, seconds, budget)
-        queueing.wake(self._session)
+        queueing.wake(self._session, self._console)
         return self.info
 
     def guests(self) -> list[Guest]:

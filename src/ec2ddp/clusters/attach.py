@@ -8,21 +8,23 @@ from dataclasses import replace
 from ec2ddp.clusters import recovery
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import Console
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.goodput import Gap
+from ec2ddp.core import parallel
+from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import RunInfo, summary
-from ec2ddp.core.run.queue import QueueView
+from ec2ddp.core.run.outcomes import Gap
+from ec2ddp.core.run.queue import QueueView, SupervisorStatus
 from ec2ddp.errors import Ec2ddpError, UnreachableError
+from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.runs import select_runs
+from ec2ddp.node.agent.runner_calls import give_up_on
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.supervisor import queue_calls
-from ec2ddp.node.supervisor.judging import is_final
+from ec2ddp.node.supervisor.node_poll import node_status
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying, queueing, starting
-from ec2ddp.runs.following import LogReader
+from ec2ddp.runs.following import LogReader, NodeGone
 
 POLL_S, QUIET_WAIT_S = 0.3, 3
-LOSS_WAIT_S = 180
 CAPACITY_WAIT_S = 1800
 
 
@@ -41,22 +43,46 @@ class AttachedRun:
         self._offsets, self._names, self._rank = dict(offsets or {}), names, rank
         self._queue, self._followed, self._told = QueueView([], [], None), 0, ""
         self._was_queued, self._since = False, time.monotonic()
+        self._find_gone: Callable[[], list[str]] | None = None
 
     def see_through(self, provider: Callable[[], Provider]) -> RunInfo:
-        """As `follow`, and where no supervisor does it, lost spot nodes are replaced."""
+        """Follow the run, and on spot nodes with no supervisor to replace them, do that here."""
+        session = self._session
+        if not session.cluster.spot or session.cluster.unattended:
+            return _conclusive(self.follow())
+        self._find_gone = lambda: _missing(provider().find())
+        parallel.background(self._find_gone)  # Loads EC2's model now, while nobody waits for it.
+        early: tuple[str, Gap] | None = None
         while True:
-            run, cluster = self.follow(), self._session.cluster
-            doomed = self._queue.status.doomed if self._queue.status else []
-            is_broken = (
-                run.lost
-                or run.cause == "hardware"
-                or (self._queue.tickets and (doomed or cluster.state != "running"))
-            )
-            if not (is_broken and cluster.spot) or cluster.unattended:
-                return _conclusive(run)
-            if not self._queue.tickets and run.barren >= goodput.MAX_BARREN_ATTEMPTS:
-                return replace(run, reason=f"{run.reason}. {goodput.GIVEN_UP}")
-            self._recover(run, doomed, provider())
+            try:
+                run = self.follow()
+            except NodeGone as gone:  # The others halt and save while its replacement boots.
+                self._console.say(f"{gone} is gone. Replacing it.")
+                self._tell_survivors(str(gone))
+                gap = self._replace(provider(), [], time.time())
+                early = None if self._queue.tickets else (str(gone), gap)
+                continue
+            if self._queue.tickets:
+                status = self._queue.status or SupervisorStatus(None, True, [], [], [])
+                if not (status.doomed or run.lost in status.silent or _missing(session.cluster)):
+                    return _conclusive(run)
+                self._console.say(f"{summary(run)}. Recovering.")
+                self._replace(provider(), status.doomed or self._doomed(run), time.time())
+                continue
+            run = lifecycle.with_lost_node(run, early[0]) if early else run
+            action = lifecycle.what_next(run)
+            if action == "give_up":
+                return replace(run, reason=lifecycle.why_given_up(run))
+            if action in ("finish", "await_deadline") or not (run.lost or session.cluster.running):
+                return run
+            self._console.say(f"{summary(run)}. Recovering.")
+            if early and not _missing(session.cluster):
+                gap = early[1]
+            else:
+                noticed = time.time()
+                gap = self._replace(provider(), [] if early else self._doomed(run), noticed)
+            resumed = starting.resume(session, [run], AttemptChanges(gap=gap), self._console)
+            self._offsets, early = self._offsets | resumed.get(run.id, {}), None
 
     def follow(self) -> RunInfo:
         """Print its output, until it has ended or cannot go on without a person."""
@@ -90,7 +116,9 @@ class AttachedRun:
             return run if run.state in ("succeeded", "stopped") else None
         if status and (status.silent or status.doomed) and not session.cluster.unattended:
             session.refresh()
-        why, needs_person = querying.waits_for(ticket, status, session.cluster)
+        why, needs_person = lifecycle.waits_for(
+            ticket, status, session.cluster.state == "running", session.cluster.unattended
+        )
         if needs_person and not ticket.is_begun:
             return select_runs(querying.survey_runs(session)[0], self._run_id)[0]
         line = summary(ticket.about) if ticket.gap else f"Run {ticket.id} waits for its turn"
@@ -105,13 +133,15 @@ class AttachedRun:
         return None
 
     def _read(self, names: Sequence[str]) -> RunInfo:
-        """Say how it stands even if its nodes cannot."""
+        """Print an attempt's output, and return how the run stands, even if its nodes cannot say."""
         session, run_id = self._session, self._run_id
         names = names or [node.name for node in session.cluster.nodes]
-        reader = LogReader(session, run_id, self._console, names, self._rank, self._offsets)
-        run = reader.follow()
-        self._offsets |= reader.offsets
-        if run and (is_final(run) or not self._was_queued):
+        reader = LogReader(session, run_id, self._console, names, self._rank, self._offsets, self._find_gone)
+        try:
+            run = reader.follow()
+        finally:
+            self._offsets |= reader.offsets
+        if run and (lifecycle.is_final(run) or not self._was_queued):
             return run
         if not (run or session.cluster.running or session.cluster.store):
             raise Ec2ddpError(
@@ -121,36 +151,49 @@ class AttachedRun:
         if not run:
             session.close()
         run = select_runs(querying.survey_runs(session)[0], run_id)[0]
-        gone = [host.name for host in session.cluster.nodes if host.state == "missing"]
-        if gone and run.state == "interrupted" and not run.lost and session.cluster.running:
-            return replace(run, lost=gone[0], vanished=True)
+        if run.state == "interrupted" and session.cluster.running and (gone := _missing(session.cluster)):
+            return lifecycle.with_lost_node(run, gone[0])
         return run
 
-    def _recover(self, run: RunInfo, doomed: list[str], provider: Provider) -> None:
-        session, console, noticed = self._session, self._console, time.time()
-        console.say(f"Run {run.id} was interrupted: {run.reason}. Replacing the node.")
-        unfit = run.node if run.cause == "hardware" else run.lost
-        if not self._queue.tickets and unfit and run.vanished:
-            self._wait_for_loss(unfit)
-        elif not self._queue.tickets and unfit:
-            doomed = [str(session.cluster.host(unfit).id)]
-        replaced = recovery.recover(provider.replacer(), doomed, CAPACITY_WAIT_S, console.say)
+    def _tell_survivors(self, gone: str) -> None:
+        cluster = self._session.cluster
+
+        def tell() -> None:
+            with Session(cluster) as own:
+                others = [node for node in own.open().cluster.nodes if node.name != gone]
+                own.each_that_answers(others, lambda node: own.call(node, give_up_on, self._run_id, gone))
+
+        parallel.background(tell)
+
+    def _doomed(self, run: RunInfo) -> list[str]:
+        """The instances not to use again. A silent node is waited for, and kept if it answers in time."""
+        session, began = self._session, time.monotonic()
+        if unfit := lifecycle.unfit_node(run):
+            return [str(session.cluster.host(unfit).id)]
+        if not run.lost:
+            return []
+        self._console.say(f"Waiting to learn what has become of {run.lost}")
+        while True:
+            session.refresh()
+            node = session.cluster.host(run.lost)
+            if lifecycle.is_node_gone(time.monotonic() - began, node.state != "missing"):
+                return [node.id] if node.id else []
+            if session.open().each_that_answers([node], lambda one: session.call(one, node_status))[0]:
+                return []
+            time.sleep(1)
+
+    def _replace(self, provider: Provider, doomed: list[str], noticed: float) -> Gap:
+        session = self._session
+        replaced = recovery.recover(provider.replacer(), doomed, CAPACITY_WAIT_S, self._console.say)
         session.close()
         session.cluster = replaced.cluster
         if self._queue.tickets:
-            queueing.wake(session.open())
-        else:
-            changes = AttemptChanges(gap=Gap(noticed, replaced.ready))
-            self._offsets |= starting.resume(session, [run], changes, console).get(run.id, {})
+            queueing.wake(session.open(), self._console)
+        return Gap(noticed, replaced.ready)
 
-    def _wait_for_loss(self, node: str) -> None:
-        """One that AWS does not take for gone was only cut off, and is kept."""
-        session, give_up_at = self._session, time.monotonic() + LOSS_WAIT_S
-        self._console.say(f"Waiting for AWS to say what has become of {node}")
-        session.refresh()
-        while session.cluster.host(node).state != "missing" and time.monotonic() < give_up_at:
-            time.sleep(2)
-            session.refresh()
+
+def _missing(cluster: Cluster | None) -> list[str]:
+    return [node.name for node in cluster.nodes if node.state == "missing"] if cluster else []
 
 
 def _conclusive(run: RunInfo) -> RunInfo:

@@ -12,7 +12,7 @@ from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import count, format_size
 from ec2ddp.node.agent import inspection
 from ec2ddp.node.agent.inspection import Findings, Listener
-from ec2ddp.node.attempts import probe_nodes
+from ec2ddp.node.attempts import probe_node
 from ec2ddp.node.planning.planner import NodeFacts
 from ec2ddp.remote.session import Session
 
@@ -59,7 +59,7 @@ def examine(
     expected = session.cluster.gpus
 
     def look(host: Host) -> _Examined:
-        node = probe_nodes(session.node_client(), [host.name], python, activate)[host.name]
+        node = probe_node(session.node_client(), host.name, python, activate)
         asked = time.time()
         skew_s = session.call(host, inspection.clock) - (asked + time.time()) / 2
         return _Examined(

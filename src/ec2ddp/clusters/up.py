@@ -78,7 +78,7 @@ def up(
         cluster = change.apply(on_door)
         if change.had_record and wakes_queue:
             with Session(cluster, None, lookup.profile_of(target)) as session:
-                if queueing.wake(session.open()):
+                if queueing.wake(session.open(), console):
                     console.say("The queue goes on. `ec2ddp status` lists it")
     took = format_duration(time.monotonic() - started)
     for_clean_up(console).say(f"Cluster {cluster.name!r} is up after {took}")

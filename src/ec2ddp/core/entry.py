@@ -29,11 +29,15 @@ def spawn(argv: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes],
         return subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(), **options), ours
 
 
+def detach(argv: Sequence[str]) -> subprocess.Popen[bytes]:
+    """Start a process that outlives the connection."""
+    null = subprocess.DEVNULL
+    return subprocess.Popen(argv, stdin=null, stdout=null, stderr=null, cwd="/", start_new_session=True)
+
+
 def in_background(module: str, *arguments: str) -> None:
-    """Start work that outlives the connection, and that takes only what a job leaves of the processors."""
-    nothing = subprocess.DEVNULL
-    argv = ["nice", "-n", "19", *command(module, *arguments)]
-    subprocess.Popen(argv, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
+    """Start detached work that takes only what a job leaves of the processors."""
+    detach(["nice", "-n", "19", *command(module, *arguments)])
 
 
 def sync_module() -> dict[str, str]:

@@ -6,6 +6,7 @@ The threads are daemons, unlike an executor's, so Ctrl-C never waits for a host 
 from __future__ import annotations
 
 import threading
+import time
 from concurrent.futures import Future, wait
 from typing import Any, Callable, Iterable, TypeVar
 
@@ -50,3 +51,11 @@ def attempt_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
 
 def is_done_within(future: Future[Any], seconds: float) -> bool:
     return bool(wait([future], seconds).done)
+
+
+def wait_until(condition: Callable[[], Result], seconds: float, every_s: float = 0.05) -> Result:
+    """Poll until the condition gives a true value or the time is over, and return its last value."""
+    give_up_at = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < give_up_at:
+        time.sleep(every_s)
+    return value

@@ -11,14 +11,14 @@ from ec2ddp.core.files.listing import Listing
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import NodeClient
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.goodput import Gap
+from ec2ddp.core.run import goodput, lifecycle
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.outcomes import Gap
 from ec2ddp.core.run.plan import Attempt, Peer
 from ec2ddp.core.run.roster import Roster
 from ec2ddp.core.store.folder import lend
-from ec2ddp.errors import BarrenError, Ec2ddpError, HostError
+from ec2ddp.errors import Ec2ddpError, HostError
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import open_run, probe, start_run
 from ec2ddp.node.planning import planner
@@ -52,40 +52,53 @@ class StartedAttempt(NamedTuple):
     offsets: dict[str, int]
 
 
-def probe_nodes(client: NodeClient, names: Sequence[str], python: str | None, activate: str | None) -> Nodes:
+def probe_node(client: NodeClient, name: str, python: str | None, activate: str | None) -> NodeFacts:
     roster = client.roster
-    return client.each(
-        names,
-        lambda name: client.call(name, probe, roster.member(name).address, python, activate, roster.python),
-    )
+    return client.call(name, probe, roster.member(name).address, python, activate, roster.python)
+
+
+def checked_nodes(client: NodeClient, names: Sequence[str], job: ResolvedJob, log: ProgressLog) -> Nodes:
+    """What the nodes are like, once it is clear that they can run the job."""
+    nodes = client.each(names, lambda name: probe_node(client, name, *job.interpreter))
+    planner.check_nodes(job, nodes, log.warn)
+    return nodes
 
 
 def describe_attempt(roster: Roster, run: RunInfo, job: ResolvedJob) -> Attempt:
-    """All but its token and ports."""
+    """The attempt with all but its token and ports."""
     # mpirun would merge hosts of one address, so nodes on one machine go by their names.
     peers = [
         Peer(node.name, node.address, 0, node.name if roster.one_machine and rank else node.address)
         for rank, node in enumerate(map(roster.member, run.node_names))
     ]
-    shares = (len(roster.nodes) if job.gpus_per_run else run.nodes) * roster.one_machine
+    shares = 0 if not roster.one_machine else len(roster.nodes) if job.gpus_per_run else run.nodes
     return Attempt(
         run,
         job,
         peers,
-        "",
-        USUAL_PORT,
-        roster.store,
-        roster.ephemeral,
-        False,
-        None,
-        roster.like,
-        shares,
-        [],
-        roster.gpus,
+        store=roster.store,
+        ephemeral=roster.ephemeral,
+        cluster=roster.like,
+        shares=shares,
+        gpus=roster.gpus,
+        token="",
+        master_port=USUAL_PORT,
+        is_resumed=False,
+        origin=None,
+        slots=[],
     )
 
 
-def begin_attempt(
+def first_attempt(
+    client: NodeClient, attempt: Attempt, nodes: Nodes, secrets: dict[str, str], project: str | None = None
+) -> RunInfo:
+    """Start a new run, with a copy of the deployed `project` unless its nodes have the code already."""
+    about = goodput.after_pause(attempt.about, time.time())
+    _start_runners(client, replace(attempt, about=about), nodes, secrets, project)
+    return about
+
+
+def _start_runners(
     client: NodeClient, attempt: Attempt, nodes: Nodes, secrets: dict[str, str], project: str | None = None
 ) -> None:
     run_id, token = attempt.about.id, os.urandom(16).hex()
@@ -116,9 +129,10 @@ def next_attempt(
     if not (plan := held.plan):
         raise Ec2ddpError(f"No node has run {run.id} any more. Start it anew with `ec2ddp train`.")
     args = plan.job.args if changes.args is None else tuple(changes.args)
-    job, known = replace(plan.job, nproc_per_node=plan.nproc, args=args), _best_known(run, stored)
-    if changes.gap and known.barren >= goodput.MAX_BARREN_ATTEMPTS:
-        raise BarrenError(f"{run.reason}. {goodput.GIVEN_UP}")
+    job = replace(plan.job, nproc_per_node=plan.nproc, args=args)
+    # A copy from the store may be older than what a node that has survived knows, or newer.
+    known = lifecycle.reconcile([run, *(one.run for one in stored.values() if one.run)])
+    known = replace(known, cause=run.cause if known.attempts == run.attempts else None)
     going_on = (
         goodput.after_failure(known, changes.gap) if changes.gap else goodput.after_pause(known, time.time())
     )
@@ -129,9 +143,7 @@ def next_attempt(
         cluster=client.roster.cluster,
         hosts=run.hosts,
     )
-    nodes = probe_nodes(client, about.node_names, *job.interpreter)
-    for warning in planner.check_nodes(job, nodes):
-        log.warn(warning)
+    nodes = checked_nodes(client, about.node_names, job, log)
     deployed = max((one.deployed for one in stored.values()), key=len)
     if deployed or not job.command:  # Shell text may have come from an empty folder.
         _complete_code(client, run.id, about.node_names, deployed)
@@ -141,14 +153,14 @@ def next_attempt(
         origin=plan.origin,
         slots=plan.slots if changes.slots is None else changes.slots,
     )
-    begin_attempt(client, attempt, nodes, secrets(job))
+    _start_runners(client, attempt, nodes, secrets(job))
     return StartedAttempt(about, {name: one.log_size for name, one in stored.items()})
 
 
 def _recall(
     client: NodeClient, run: RunInfo, names: list[str], log: ProgressLog
 ) -> dict[str, run_calls.RunOnNode]:
-    """A node that lacks the run gets its part from the store."""
+    """What each node holds of the run, once those that lacked it have their part from the store."""
     stored = client.each(names, lambda name: client.call(name, run_calls.read_run, run.id))
     if not (lacking := [name for name in names if not stored[name].plan]):
         return stored
@@ -165,17 +177,8 @@ def _recall(
     return {**stored, **client.each(lacking, restore)}
 
 
-def _best_known(run: RunInfo, stored: dict[str, run_calls.RunOnNode]) -> RunInfo:
-    """A copy from the store may be older than what a node that has survived knows, or newer."""
-    reports = [run, *(one.run for one in stored.values() if one.run)]
-    furthest = max(reports, key=lambda one: one.saves)
-    best = max(reports, key=lambda one: (one.attempts, bool(one.started), bool(one.launched_at)))
-    barren = furthest.barren if furthest.saves > best.saves else best.barren
-    return replace(best, saves=furthest.saves, saved_at=furthest.saved_at, barren=barren)
-
-
 def _complete_code(client: NodeClient, run_id: str, names: list[str], deployed: Listing) -> None:
-    """A new node gets the run's code from another node, because the laptop's may have changed since."""
+    """Give new nodes the run's code from another node, because the laptop's may have changed since."""
     work = Root(".").run(run_id).work
     present = client.each(names, lambda name: client.call(name, transfer.list_folder, work))
     holder = max(names, key=lambda name: len(deployed.keys() & present[name].keys()))
@@ -191,10 +194,7 @@ def _complete_code(client: NodeClient, run_id: str, names: list[str], deployed: 
 
 
 def copy_between(client: NodeClient, holder: str, folder: str, wants: dict[str, Listing]) -> None:
-    def pull(name: str) -> None:
-        if not client.call(name, transfer.pull, offer, folder, wants[name], folder):
-            raise HostError(name, f"it could not copy {folder} from {holder}. Run `ec2ddp doctor`.")
-
     if any(wants.values()):
-        offer = client.call(holder, transfer.offer, client.roster.member(holder).address)
-        client.each(filter(wants.get, wants), pull)
+        source = client.call(holder, transfer.offer, client.roster.member(holder).address)
+        if failed := transfer.spread(client, source, folder, wants):
+            raise HostError(failed[0], f"it could not copy {folder} from {holder}. Run `ec2ddp doctor`.")

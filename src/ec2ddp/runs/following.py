@@ -1,9 +1,10 @@
 """Printing a run's output as it comes, each line once, across dropped connections."""
 
+import math
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.files.listing import CHUNK_BYTES
 from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import (
     DamagedError,
@@ -30,6 +33,12 @@ from ec2ddp.runs.copies import InStore
 RECONNECT_FOR_S = 600
 # After the run has ended, how long a node may stay silent before its last lines are given up.
 STRAGGLER_S = 10
+# A watched node speaks every second. After this much silence its provider is asked about it, and as often.
+SUSPECT_AFTER_S = 1.3
+
+
+class NodeGone(Exception):
+    """A node of the run is gone for good, which the others may not have noticed yet."""
 
 
 class LogReader:
@@ -41,7 +50,12 @@ class LogReader:
         nodes: Sequence[str],
         rank: int | None = None,
         offsets: Mapping[str, int] | None = None,
+        find_gone: Callable[[], list[str]] | None = None,
     ) -> None:
+        """`find_gone` names the nodes that no longer exist. With it, `follow` raises `NodeGone`."""
+        self._find_gone, self._asked = find_gone, 0.0
+        self._question: Future[list[str]] | None = None
+        self._wires: dict[str, Wire] = {}
         self._session, self._run_id, self._console = session, run_id, console
         self.offsets = {name: (offsets or {}).get(name, 0) for name in nodes}
         self._rank = rank
@@ -50,7 +64,7 @@ class LogReader:
         self._heard = time.monotonic()
 
     def follow(self) -> RunInfo | None:
-        """Returns the run once it has ended, or None if every node that it ran on is gone."""
+        """Print the output until the run ends, and return it, or None if all of its nodes are gone."""
         cut_off_since, told = None, ""
         while True:
             try:
@@ -80,13 +94,16 @@ class LogReader:
                 time.sleep(min(15, 0.5 + (time.monotonic() - cut_off_since) / 4))
 
     def _follow_connected(self, nodes: list[Host]) -> RunInfo | None:
+        self._wires.clear()
         readers = {parallel.background(self._read, node): node for node in nodes}
         pending: set[Future[RunInfo | None]] = set(readers)
         ended: dict[Host, RunInfo] = {}
         failure, give_up_at = None, float("inf")
         try:
             while pending and time.monotonic() < give_up_at:
-                done, pending = wait(pending, 0.5 if ended or failure else 5, FIRST_COMPLETED)
+                done, pending = wait(
+                    pending, 0.1 if ended or failure or self._find_gone else 5, FIRST_COMPLETED
+                )
                 for reader in done:
                     if isinstance(reader.exception(), UnreachableError):
                         # If that node is gone, the others are about to say so.
@@ -97,13 +114,24 @@ class LogReader:
                     lost = {run.lost for run in ended.values() if run.vanished}
                     waiting = {readers[reader].name for reader in pending} - lost
                     give_up_at = self._heard + STRAGGLER_S if waiting else 0
+                elif self._find_gone:
+                    self._check_silence(self._find_gone)
         finally:
             self._round += 1
             for reader in pending:
                 self._session.drop(readers[reader])
         if failure and not any(run.lost for run in ended.values()) and (not ended or self._round < 5):
             raise failure
-        return next((ended[node] for node in nodes if node in ended), None)
+        return lifecycle.reconcile([ended[node] for node in nodes if node in ended]) if ended else None
+
+    def _check_silence(self, find_gone: Callable[[], list[str]]) -> None:
+        heard = min((wire.heard for wire in list(self._wires.values())), default=math.inf)
+        if self._question and self._question.done():
+            answer, self._question = self._question, None
+            if not answer.exception() and (gone := set(answer.result()) & self._wires.keys()):
+                raise NodeGone(min(gone))
+        elif not self._question and time.monotonic() - max(heard, self._asked) > SUSPECT_AFTER_S:
+            self._question, self._asked = parallel.background(find_gone), time.monotonic()
 
     def _read(self, host: Host) -> RunInfo | None:
         this_round, name = self._round, host.name
@@ -116,7 +144,10 @@ class LogReader:
                     self._heard = time.monotonic()
 
         with self._session.agent(host).talking() as wire:
-            return begin_call(wire, run_calls.read_log, self._run_id, self.offsets[name], True).result(show)
+            self._wires[name], ticks = wire, bool(self._find_gone)
+            return begin_call(wire, run_calls.read_log, self._run_id, self.offsets[name], True, ticks).result(
+                show
+            )
 
 
 def print_so_far(

@@ -20,7 +20,7 @@ from ec2ddp.node.agent import run_calls
 from ec2ddp.node.runs.stored_copy import store_waiting
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.node.supervisor.config import SupervisorConfig
-from ec2ddp.node.supervisor.listener import open_listener
+from ec2ddp.node.supervisor.listener import close_listener, open_listener
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import secrets_of
@@ -66,28 +66,36 @@ def store_runs(session: Session, plans: list[Plan], project: Project, console: C
     return None
 
 
-def hand_over(session: Session, tickets: Sequence[Ticket], job: ResolvedJob, is_first: bool = False) -> int:
+def hand_over(
+    session: Session, tickets: Sequence[Ticket], job: ResolvedJob, console: Console, is_first: bool = False
+) -> int:
     """Returns how many other runs are in the queue."""
     secrets, group = secrets_of(job, session.profile), os.urandom(8).hex()
     needed = [name for name in secrets if name != WEBHOOK]
     grouped = [replace(ticket, group=group, secrets=needed) for ticket in tickets]
     return session.call(
-        session.cluster.door, queue_calls.hand_over, _config(session), grouped, secrets, is_first
+        session.cluster.door, queue_calls.hand_over, _config(session, console), grouped, secrets, is_first
     )
 
 
-def wake(session: Session) -> bool:
-    """After the cluster's hosts have changed. Returns whether it has a queue."""
+def wake(session: Session, console: Console) -> bool:
+    """Let the queue go on after the cluster's hosts have changed. Returns whether there is one."""
     if has_work := session.call(session.cluster.door, queue_calls.has_work):
         with holding(session):
-            session.call(session.cluster.door, queue_calls.configure, _config(session))
+            session.call(session.cluster.door, queue_calls.configure, _config(session, console))
     return has_work
 
 
-def _config(session: Session) -> SupervisorConfig:
+def _config(session: Session, console: Console) -> SupervisorConfig:
+    """Get the nodes ready for a supervisor of this version, and return what it must know."""
     cluster, roster = session.cluster, session.node_client(store_at(session)).roster
-    callable_only = [cluster.host(node.name) for node in roster.nodes if node.way == "post"]
-    posts = session.each(callable_only, lambda node: session.call(node, open_listener, node.address))
+    listening = [cluster.host(node.name) for node in roster.nodes if node.way == "post"]
+    supervisor = session.call(cluster.door, queue_calls.end_if_outdated)
+    if supervisor == "outdated":
+        console.warn("the supervisor holds secrets of unfinished runs, so it keeps its old version.")
+    if supervisor == "absent":  # Listeners must have the supervisor's version.
+        session.each(listening, lambda node: session.call(node, close_listener))
+    posts = session.each(listening, lambda node: session.call(node, open_listener, node.address))
     nodes = [replace(node, post=posts.get(cluster.host(node.name))) for node in roster.nodes]
     return SupervisorConfig(replace(roster, nodes=nodes), cluster.is_metered, cluster.when_done)
 

@@ -1,6 +1,5 @@
 """Getting files onto many hosts: across the laptop's uplink once, and then from host to host."""
 
-import queue
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from ec2ddp.console import Console, Progress
 from ec2ddp.core.files.listing import Listing, total_size
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc import transfer
-from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host
 from ec2ddp.remote.session import Session
@@ -39,30 +37,9 @@ def distribute(
     if not spreads:
         return send(list(wants))
     send([head] if head in wants else [])
-    others = {node: listing for node, listing in wants.items() if node != head}
+    others = {node.name: listing for node, listing in wants.items() if node != head}
+    progress = Progress(console, "Copying between nodes", sum(map(total_size, others.values())))
+    source = session.call(head, transfer.offer, head.address)
+    left_out = transfer.spread(session.node_client(), source, to, others, progress.advance)
     # Where the nodes cannot reach each other the files still get there, and the run says what is wrong.
-    return send(_spread(session, head, others, to, console))
-
-
-def _spread(
-    session: Session, head: Host, wants: Mapping[Host, Listing], folder: str, console: Console
-) -> list[Host]:
-    """Each node that has the files serves the next, so the copies double. Returns the nodes left out."""
-    holders: queue.Queue[Endpoint | None] = queue.Queue()
-    holders.put(session.call(head, transfer.offer, head.address))
-    progress = Progress(console, "Copying between nodes", sum(map(total_size, wants.values())))
-
-    def pull(node: Host) -> bool:
-        holder, whole = holders.get(), False
-        try:
-            whole = holder is not None and session.call(
-                node, transfer.pull, holder, folder, wants[node], folder
-            )
-        finally:
-            holders.put(holder if whole else None)
-        if whole:
-            holders.put(session.call(node, transfer.offer, node.address))
-            progress.advance(total_size(wants[node]))
-        return whole
-
-    return [node for node, whole in session.each(wants, pull).items() if not whole]
+    return send([node for node in wants if node.name in left_out])

@@ -1,14 +1,12 @@
 """Starts a job's runs, or resumes ended ones: at once, or by way of the queue."""
 
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.rpc.client import begin_call
-from ec2ddp.core.run import goodput
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.job import ResolvedJob
 from ec2ddp.core.run.plan import Attempt, Plan
@@ -20,10 +18,10 @@ from ec2ddp.node.agent import run_calls
 from ec2ddp.node.attempts import (
     AttemptChanges,
     Nodes,
-    begin_attempt,
     describe_attempt,
+    first_attempt,
     next_attempt,
-    probe_nodes,
+    probe_node,
 )
 from ec2ddp.node.environment.container import check_image
 from ec2ddp.node.planning import planner
@@ -49,6 +47,8 @@ from ec2ddp.runs.sweep import variants
 from ec2ddp.settings.job import Job
 
 MAX_ANNOUNCED = 10
+# Stands in for a node while all are being replaced. A runner builds its own plan anyway.
+_ANY_NODE = NodeFacts("python", None, None, ".", [], None, None, 0, [])
 
 
 def look_at_nodes(session: Session, job: ResolvedJob, console: Console) -> tuple[Nodes, int]:
@@ -57,22 +57,21 @@ def look_at_nodes(session: Session, job: ResolvedJob, console: Console) -> tuple
     hosts = cluster.nodes[: 1 if job.head_only and not job.gpus_per_run else None]
     found, errors = session.each_that_answers(
         [host for host in hosts if host.state == "running" or not cluster.unattended],
-        lambda host: probe_nodes(client, [host.name], *job.interpreter)[host.name],
+        lambda host: probe_node(client, host.name, *job.interpreter),
     )
     for error in errors.values():
         if not (cluster.unattended and isinstance(error, UnreachableError)):
             raise error
     if not (nodes := {host.name: facts for host, facts in found.items()}):  # All are being replaced.
-        return {hosts[0].name: NodeFacts("python", None, None, "", [], None, None, 0, [])}, cluster.gpus or 0
-    for warning in planner.check_nodes(job, nodes):
-        console.warn(warning)
+        return {}, cluster.gpus or 0
+    planner.check_nodes(job, nodes, console.warn)
     return nodes, planner.gpus_per_node(job, nodes, client.roster)
 
 
 def _first_attempts(
     session: Session, job: Job, console: Console
 ) -> tuple[list[Attempt], Nodes, list[int] | None]:
-    """Also returns each run's share of a node's GPUs, if it is not to have them all."""
+    """Each run's first attempt, the nodes that answer, and a run's share of a node if not all of it."""
     environment = check_for_cluster(job, console)
     nodes, gpus = look_at_nodes(session, resolve(job, environment), console)
     cluster, roster = session.cluster, session.node_client(store_at(session)).roster
@@ -110,13 +109,13 @@ def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, st
     """Each node's plan for each run, and the same as shell text."""
     announce_deploy(job, console)
     attempts, nodes, _ = _first_attempts(session, job, console)
-    ranked = list(enumerate(nodes.values()))[: attempts[0].about.nodes]
+    ranked = list(enumerate(nodes.values() or [_ANY_NODE]))[: attempts[0].about.nodes]
     plans = [(planner.build_plan(attempt, rank, node), node) for attempt in attempts for rank, node in ranked]
     return [(plan, planner.as_shell(plan, node)) for plan, node in plans]
 
 
-def goes_to_queue(job: Job, is_supervised: bool) -> bool:
-    return bool(is_supervised or job.sweep or job.gpus_per_run or job.notify)
+def goes_to_queue(job: Job | ResolvedJob, is_supervised: bool) -> bool:
+    return bool(is_supervised or job.gpus_per_run or job.notify or (isinstance(job, Job) and job.sweep))
 
 
 def start(
@@ -127,8 +126,9 @@ def start(
     other: Session | None = None,
     is_kept: bool = True,
 ) -> list[str]:
-    """Returns the runs' ids. A `head_start` means that the cluster was made for this job alone.
+    """Start a job, or queue it if it must be, and return its runs' ids.
 
+    A `head_start` means that the cluster was made for this job alone.
     `other` is a store besides the cluster's own, in which to look for the run that --from names.
     A run that is not `is_kept` leaves nothing in the store.
     """
@@ -138,7 +138,7 @@ def start(
     scanned = parallel.background(files_of, job)
     [attempt], nodes, _ = _first_attempts(session, job, console)
     hosts, found = session.cluster.nodes[: attempt.about.nodes], scanned.result()
-    if going := next(iter(nodes.values())).active_runs:
+    if going := next(iter(nodes.values()), _ANY_NODE).active_runs:
         console.warn(
             f"run {going[0]} is still going on these nodes. `ec2ddp stop {going[0]}` ends it, "
             "and with --enqueue a run waits for its turn."
@@ -147,8 +147,7 @@ def start(
         found.warn(console, job.data)
     known = querying.survey_runs(session)[0] if job.checkpoint_path and not job.fresh else []
     attempt = _with_data(attempt, _give_data(session, job, console))
-    about = goodput.after_pause(attempt.about, time.time())
-    attempt = replace(attempt, about=about, store=attempt.store if is_kept else None)
+    attempt = replace(attempt, store=attempt.store if is_kept else None)
     deploy = deploying.deploy_from_door if head_start and head_start.wait() else deploying.deploy
     # Held until the run has its copy of the code, which another `train` could otherwise change.
     with (
@@ -158,13 +157,8 @@ def start(
         deploy(session, hosts, found, console)
         equip(session, attempt.store, hosts, console)
         attempt = with_origin(session.disk_of(hosts[0]), attempt, job, named, known, console)
-        begin_attempt(
-            session.node_client(),
-            attempt,
-            nodes,
-            secrets_of(attempt.job, session.profile),
-            deploying.project_key(found.folder),
-        )
+        secrets, project = secrets_of(attempt.job, session.profile), deploying.project_key(found.folder)
+        about = first_attempt(session.node_client(), attempt, nodes, secrets, project)
     announce(about, attempt.job, "started", console)
     if not head_start:
         deploying.prepare_next_run(session, hosts, found)
@@ -172,7 +166,7 @@ def start(
 
 
 def enqueue(session: Session, job: Job, console: Console, other: Session | None = None) -> list[str]:
-    """Returns once the store has the runs and their code, and the supervisor has been told."""
+    """Store a job's runs and their code, hand them to the supervisor, and return their ids."""
     found = files_of(job)
     found.warn(console, job.data)
     with queueing.holding(session.open()):
@@ -190,13 +184,8 @@ def enqueue(session: Session, job: Job, console: Console, other: Session | None 
                 with_origin(head, _with_data(one, stored), job, named, known, console) for one in attempts
             ]
         places = {} if is_anywhere or not share else {run.id: run.hosts for run in known}
-        equip(
-            session,
-            at,
-            [node for node in cluster.nodes if node.name in nodes and nodes[node.name].root],
-            console,
-        )
-        facts = next(iter(nodes.values()))
+        equip(session, at, [node for node in cluster.nodes if node.name in nodes], console)
+        facts = next(iter(nodes.values()), _ANY_NODE)
         queueing.store_runs(session, [planner.build_plan(one, 0, facts) for one in attempts], found, console)
         tickets = []
         for attempt in attempts:
@@ -204,7 +193,7 @@ def enqueue(session: Session, job: Job, console: Console, other: Session | None 
             about = replace(attempt.about, hosts=hosts if len(hosts) == attempt.about.nodes else [])
             is_pinned = not share or (not is_anywhere and bool(attempt.origin or named))
             tickets.append(Ticket(about, share=share, is_pinned=is_pinned, origin=attempt.origin))
-        ahead = queueing.hand_over(session, tickets, attempts[0].job)
+        ahead = queueing.hand_over(session, tickets, attempts[0].job, console)
     for attempt in attempts[:MAX_ANNOUNCED]:
         announce(attempt.about, attempt.job, "queued", console)
     if ahead:
@@ -213,16 +202,15 @@ def enqueue(session: Session, job: Job, console: Console, other: Session | None 
 
 
 def _check_image(session: Session, job: ResolvedJob, nodes: Nodes, console: Console) -> None:
-    """A queued run pulls its image hours later, when nobody is there to correct its name."""
-    name, facts = next(iter(nodes.items()))
-    if (image := job.docker_image) and facts.root:
+    """Check an image's name now, because a queued run pulls it when nobody is there to correct it."""
+    if (image := job.docker_image) and (name := next(iter(nodes), None)):
         login = login_for(image, session.profile)
         if not session.call(session.cluster.host(name), check_image, image, login):
             raise SettingError("image", f"{name} finds no {image}. Check its name, and `docker login` here.")
 
 
 def _give_data(session: Session, job: Job, console: Console) -> dict[str, str]:
-    """Returns the URLs of those that went into the store, where they outlast every node."""
+    """Send the job's local data, and return the URLs of what went into the store."""
     stored, cluster = {}, session.cluster
     for destination, source in job.local_data.items():
         if (cluster.store or cluster.unattended) and (store := session.store):
@@ -239,12 +227,18 @@ def _with_data(attempt: Attempt, stored: dict[str, str]) -> Attempt:
 def resume(
     session: Session, runs: Sequence[RunInfo], changes: AttemptChanges, console: Console
 ) -> dict[str, dict[str, int]]:
-    """The runs are of one job. Returns, for each, where its nodes' logs stood."""
+    """Start ended runs of one job again, and return where each one's logs stood."""
     cluster, at = session.open().cluster, store_at(session)
     equip(session, at, cluster.nodes, console)
     plan, [run, *others] = queueing.plan_of(session, runs[0]), runs
-    job, has_queue = plan.job, session.call(cluster.door, queue_calls.has_work)
-    if not (others or has_queue or job.gpus_per_run or job.notify or cluster.is_supervised):
+    job, has_queue = plan.job, bool(others) or session.call(cluster.door, queue_calls.has_work)
+    idle = [node.name for node in cluster.nodes if node.name not in run.node_names]
+    if idle and run.nodes and not (job.gpus_per_run or job.head_only or changes.gap):
+        console.warn(
+            f"run {run.id} keeps its {count(run.nodes, 'node')}, so {', '.join(idle)} will idle. "
+            f"`ec2ddp train --from {run.id}` goes on with all of them."
+        )
+    if not goes_to_queue(job, cluster.is_supervised or has_queue):
         begun = next_attempt(
             session.node_client(at), run, changes, lambda job: secrets_of(job, session.profile), console
         )
@@ -259,21 +253,22 @@ def resume(
     tickets = [replace(ticket, about=one, is_pinned=bool(one.attempts or not share)) for one in runs]
     offsets = {one.id: tail_offsets(session, one, 0, None) for one in runs if one.attempts}
     with queueing.holding(session):
-        queueing.hand_over(session, tickets, job, is_first=not others)
+        queueing.hand_over(session, tickets, job, console, is_first=not others)
     for one in runs[:MAX_ANNOUNCED]:
         announce(one, job, "queued", console)
     return offsets
 
 
 def run_setup_only(session: Session, run: RunInfo, job: ResolvedJob, project: str, console: Console) -> None:
+    """Do a job's setup and downloads on the door ahead of time, by a run that does nothing else."""
     if not (job.setup_digest or job.downloads):
         return
     client, host = session.node_client(), session.cluster.door
-    nodes = probe_nodes(client, [host.name], *job.interpreter)
+    nodes = {host.name: probe_node(client, host.name, *job.interpreter)}
     run = RunInfo(f"setup-{os.urandom(4).hex()}", run.name, run.cluster, "queued", 1, 1, run.created)
     idle = replace(job, launch_with="command", command="true", args=(), wrapper=(), checkpoint_path=None)
     idle = replace(idle, resume_args=(), restarts=0, hang_timeout_s=None)
-    begin_attempt(
+    first_attempt(
         client, describe_attempt(client.roster, run, idle), nodes, secret_values(job.secret), project
     )
     try:

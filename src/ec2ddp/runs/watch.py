@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 from ec2ddp.core import parallel
+from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
 from ec2ddp.metrics.tail import LossTail
@@ -15,7 +16,6 @@ from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.metric_files import MetricFile, list_metric_files
 from ec2ddp.node.agent.samples import Sample, take_sample
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import querying
 from ec2ddp.runs.live_metrics import SEARCH_S, read_part
 
 EVERY_S = 2
@@ -99,7 +99,7 @@ class _Sampler:
 
     def snapshot(self) -> Snapshot:
         fresh, cluster = self._fresh(), self._session.cluster
-        run = _current(querying.merged([run for answer in fresh.values() for run in answer.known]))
+        run = _current(lifecycle.reconcile_all([run for answer in fresh.values() for run in answer.known]))
         now = {}
         for name, answer in fresh.items():
             own = _current(answer.known)
@@ -120,7 +120,7 @@ class _Sampler:
 
     def _answer(self, node: Host) -> _Answer:
         try:
-            known = querying.merged(self._session.call(node, run_calls.list_runs))
+            known = lifecycle.reconcile_all(self._session.call(node, run_calls.list_runs))
             run = _current(known)
             sample = self._session.call(node, take_sample, node.address, run.id if run else None)
             if run and self._may_have_loss(node, run):

@@ -10,6 +10,7 @@ from ec2ddp.console import Console
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.transfer import list_folder, remove
 from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.lifecycle import BatchSigns, under_scheduler
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
 from ec2ddp.model.units import count
 from ec2ddp.node.attempts import AttemptChanges
@@ -101,7 +102,7 @@ def _look(session: Session, runs: Sequence[RunInfo]) -> list[RunInfo]:
         session.call(session.cluster.door, login_calls.settle, gone)
         reports = _reports(session, runs)
     found = [
-        _judged(_current(run, report), report, jobs.get(run.id), is_due[run.id])
+        under_scheduler(_current(run, report), report.run, _signs(report, jobs.get(run.id), is_due[run.id]))
         for run, report in zip(runs, reports, strict=True)
     ]
     for run, now in zip(runs, found, strict=True):
@@ -116,30 +117,13 @@ def _is_due(run: RunInfo, report: FolderStatus) -> bool:
     return not report.is_stopped and (is_new or _current(run, report).job_id != run.job_id)
 
 
-def _judged(filed: RunInfo, report: FolderStatus, job: QueuedJob | None, is_due: bool) -> RunInfo:
-    run = replace(report.run or filed, batch=filed.batch, created=filed.created)
-    has_ended = bool(report.notes.problem or (run.over if report.run else report.is_stopped))
-    if run.state == "succeeded":
-        return run
-    # The scheduler may yet start it again, or deliver output that holds the cause of a failure.
-    if is_due or (job and not (has_ended and batch(run).in_allocation)):
-        is_waiting = not job or job.state in ("queued", "held")
-        why = job and (
-            job.reason if is_waiting else "the scheduler has suspended it" * (job.state == "suspended")
-        )
-        state = "queued" if is_waiting else "running"
-        return replace(run, state=state, exit_code=None, ended=None, reason=why or None)
-    if report.run and run.active and report.notes.job_id:  # Its runner has answered.
-        return run
-    if report.is_stopped:
-        return replace(run, state="stopped", exit_code=run.exit_code or 1)
-    if problem := report.notes.problem:
-        return replace(run, state="interrupted" if run.cause else "failed", exit_code=1, reason=problem)
-    if report.run:
-        cut = "its job ended early, for its walltime, a lost node or a cancel from elsewhere"
-        return replace(run, state=run.state if run.over else "interrupted", reason=run.reason or cut)
-    unseen = f"it never started. It was cancelled, or the nodes cannot see {run.folder} (see --workdir)"
-    return replace(run, state="interrupted", exit_code=1, reason=unseen)
+def _signs(report: FolderStatus, job: QueuedJob | None, is_due: bool) -> BatchSigns:
+    signs = BatchSigns(None, None, bool(report.notes.job_id), report.is_stopped, report.notes.problem)
+    if not job:
+        return signs._replace(listed="queued" if is_due else None)
+    if job.state in ("queued", "held"):
+        return signs._replace(listed="queued", why=job.reason)
+    return signs._replace(listed="suspended" if job.state == "suspended" else "running")
 
 
 def following(session: Session, run: RunInfo) -> Iterator[RunInfo]:

@@ -87,11 +87,13 @@ def serve(
     is_confined: bool = False,
 ) -> None:
     def carry_out(request: Request) -> Any:
-        if only and request.function not in map(name_of, only):
-            raise NodeError(f"{request.function} is not offered to other nodes.")
         module, _, name = request.function.partition(":")
+        # By name alone, since a node that calls may have another version, with other modules.
+        offered = {one.__name__: one for one in only} or vars(importlib.import_module(module))
+        if name not in offered:
+            raise NodeError(f"{request.function} is not offered to other nodes.")
         meant = Root(request.root) if request.root and not (only or is_confined) else root
-        return invoke(vars(importlib.import_module(module))[name], request, Caller(wire, meant, is_confined))
+        return invoke(offered[name], request, Caller(wire, meant, is_confined))
 
     answer(wire, carry_out, on_hang_up)
 

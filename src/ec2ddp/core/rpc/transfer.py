@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import queue
 from typing import Callable
 
 from ec2ddp.core.files.copying import inside, remove_files, require_space
 from ec2ddp.core.files.listing import Listing, list_files, list_path, total_size
 from ec2ddp.core.paths import Root
-from ec2ddp.core.rpc.client import begin_call, call
+from ec2ddp.core.rpc.client import NodeClient, begin_call, call
 from ec2ddp.core.rpc.server import Caller, serve
 from ec2ddp.core.rpc.streaming import OnBytes, Sources, partial_offsets, receive_files, send_files
 from ec2ddp.core.rpc.wire import Hello, Wire, dial, listen
@@ -62,13 +63,32 @@ def pull(caller: Caller, peer: Endpoint, source: str, listing: Listing, folder: 
         return len(download(wire, source, listing, caller.path(folder))) == len(listing)
 
 
-def download(
-    wire: Wire,
-    source: str,
-    listing: Listing,
-    to: str,
-    on_bytes: OnBytes | None = None,
-) -> Listing:
+def spread(
+    client: NodeClient,
+    source: Endpoint,
+    folder: str,
+    wants: dict[str, Listing],
+    on_bytes: OnBytes = lambda _: None,
+) -> list[str]:
+    """Copy a folder's files to nodes, each of which then serves the next. Returns the nodes left out."""
+    holders: queue.Queue[Endpoint | None] = queue.Queue()
+    holders.put(source)
+
+    def copy_to(node: str) -> bool:
+        holder, is_whole = holders.get(), False
+        try:
+            is_whole = holder is not None and client.call(node, pull, holder, folder, wants[node], folder)
+        finally:
+            holders.put(holder if is_whole else None)
+        if is_whole:
+            holders.put(client.call(node, offer, client.roster.member(node).address))
+            on_bytes(total_size(wants[node]))
+        return is_whole
+
+    return [node for node, is_whole in client.each(filter(wants.get, wants), copy_to).items() if not is_whole]
+
+
+def download(wire: Wire, source: str, listing: Listing, to: str, on_bytes: OnBytes | None = None) -> Listing:
     def attempt(wanted: Listing) -> Listing:
         sending = begin_call(wire, send, source, wanted, partial_offsets(to, wanted))
         arrived = receive_files(wire, to, on_bytes)
@@ -79,11 +99,7 @@ def download(
 
 
 def upload(
-    wire: Wire,
-    source: Sources,
-    listing: Listing,
-    to: str,
-    on_bytes: OnBytes | None = None,
+    wire: Wire, source: Sources, listing: Listing, to: str, on_bytes: OnBytes | None = None
 ) -> Listing:
     def attempt(wanted: Listing) -> Listing:
         offsets = call(wire, make_room, to, wanted)

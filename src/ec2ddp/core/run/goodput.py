@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from ec2ddp.core.files.documents import Document
 from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.lifecycle import is_own_failure
+from ec2ddp.core.run.outcomes import Gap
 
 KINDS = ("detection", "capacity", "setup", "repeated")
-MAX_BARREN_ATTEMPTS = 3
-GIVEN_UP = f"{MAX_BARREN_ATTEMPTS} attempts in a row committed no new save, so it is not started again"
 # What one attempt hands to the next.
 CARRIED = (
     "started",
@@ -26,19 +25,12 @@ CARRIED = (
 )
 
 
-class Gap(NamedTuple):
-    """When a failure was noticed, when there were nodes to go on with, and if known when work ceased."""
-
-    noticed: float
-    ready: float
-    broke: float | None = None
-
-
 def after_failure(run: RunInfo, gap: Gap) -> RunInfo:
     """As the attempt begins that goes on by itself."""
     broke = gap.broke or run.halted_at or run.ended or gap.noticed
     waits = {"detection": gap.noticed - broke, "capacity": gap.ready - max(broke, gap.noticed)}
-    return _again(run, broke, max(broke, gap.ready), waits)
+    counted = run if is_own_failure(run) else replace(run, barren=max(0, run.barren - 1))
+    return _again(counted, broke, max(broke, gap.ready), waits)
 
 
 def after_pause(run: RunInfo, now: float) -> RunInfo:

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+State = Literal["queued", "running", "succeeded", "failed", "stopped", "interrupted"]
+# Why an attempt failed or was interrupted. docs/architecture.md explains each.
+Cause = Literal[
+    "script", "hardware", "network", "spot", "lost", "crash", "deadline", "shutdown", "walltime", "scheduler"
+]
+# Why a runner is asked to stop.
+StopReason = Literal["user", "spot", "deadline", "shutdown", "walltime", "scheduler"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class RunInfo:
     id: str
     name: str
     cluster: str
-    state: str
+    state: State
     nodes: int
     nproc: int
     created: float
@@ -61,11 +69,9 @@ class RunInfo:
     store_problem: str | None = None
     # Its nodes by rank, if they are not the cluster's first ones.
     hosts: list[str] = field(default_factory=list)
-    # Where known: "hardware" or "script" for a failure, and for an interruption "deadline", "shutdown",
-    # "walltime" or "scheduler".
-    cause: str | None = None
+    cause: Cause | None = None
     attempts: int = 1
-    # How many attempts have begun since the newest save was committed.
+    # Attempts since the newest save: the latest, and those that ended by the job's own failure.
     barren: int = 0
     # When the ranks last started, and since when they have not been working.
     launched_at: float | None = None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ec2ddp.core.run.info import Cause, State, StopReason
+
 
 class Exit(NamedTuple):
     node: str
@@ -18,7 +20,7 @@ class Exit(NamedTuple):
 class Outcome(NamedTuple):
     """Each field is that of `RunInfo`."""
 
-    state: str
+    state: State
     exit_code: int = 1
     reason: str | None = None
     node: str | None = None
@@ -26,7 +28,15 @@ class Outcome(NamedTuple):
     tail: str | None = None
     lost: str | None = None
     vanished: bool = False
-    cause: str | None = None
+    cause: Cause | None = None
+
+
+class Gap(NamedTuple):
+    """When a failure was noticed, when there were nodes to go on with, and if known when work ceased."""
+
+    noticed: float
+    ready: float
+    broke: float | None = None
 
 
 def failed(node: str | None, reason: str) -> Outcome:
@@ -40,14 +50,14 @@ def broken(node: str, faults: list[str]) -> Outcome:
 
 
 def vanished(node: str) -> Outcome:
-    return Outcome("interrupted", reason=f"{node} was lost", lost=node, vanished=True)
+    return Outcome("interrupted", reason=f"{node} was lost", lost=node, vanished=True, cause="lost")
 
 
-def stopped(node: str, why: str) -> Outcome:
+def stopped(node: str, why: StopReason) -> Outcome:
     if why == "user":
         return Outcome("stopped", reason="it was stopped on request")
     if why == "spot":
-        return Outcome("interrupted", reason=f"AWS is reclaiming the spot node {node}", lost=node)
+        return Outcome("interrupted", reason=f"AWS is reclaiming the spot node {node}", lost=node, cause=why)
     reason = {
         "deadline": "the cluster reached its deadline",
         "walltime": "its walltime was nearly over",
@@ -56,8 +66,13 @@ def stopped(node: str, why: str) -> Outcome:
     return Outcome("interrupted", reason=reason, cause=why)
 
 
-def blocked(node: str, address: str, peer: str) -> str:
-    return (
-        f"{node} cannot open a TCP connection to {peer} ({address}). PyTorch uses random ports, so the "
-        "firewall or security group must allow all traffic between the nodes. `ec2ddp doctor` shows more."
-    )
+def no_connection(node: str, peer: str, address: str, error: OSError) -> str:
+    """Why one node's runner cannot reach another's."""
+    if isinstance(error, ConnectionRefusedError):
+        advice = "Its runner has ended, or a firewall rejects the connection."
+    else:
+        advice = (
+            "If that node is up, a firewall or security group is in the way. PyTorch uses random ports, "
+            "so all traffic between the nodes must be allowed."
+        )
+    return f"{node} cannot open a TCP connection to {peer} ({address}). {advice} `ec2ddp doctor` shows more."

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ec2ddp.core.run.goodput import Gap
 from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.outcomes import Gap
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Ticket:
     @property
     def id(self) -> str:
         return self.about.id
+
+    @property
+    def due_attempt(self) -> int:
+        """The number of the attempt that has begun, or that is to begin next."""
+        return self.about.attempts if self.is_begun else self.about.attempts + 1
 
 
 class SupervisorStatus(NamedTuple):

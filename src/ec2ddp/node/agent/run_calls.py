@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.documents import read_listing, write_json
 from ec2ddp.core.files.listing import CHUNK_BYTES, Listing, checksum
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN, Plan
@@ -48,8 +49,11 @@ def write_deployed(caller: Caller, run: str, listing: Listing) -> None:
     write_json(caller.root.run(run).deployed, listing)
 
 
-def read_log(caller: Caller, run: str, offset: int, follow: bool) -> RunInfo | None:
-    """Send the log from `offset`, in whole lines, and return the run as it then stands."""
+def read_log(caller: Caller, run: str, offset: int, follow: bool, ticks: bool = False) -> RunInfo | None:
+    """Send the log from `offset`, in whole lines, and return the run as it then stands.
+
+    With `ticks`, the node is heard from every second even while the job prints nothing.
+    """
     paths = caller.root.run(run)
     if not os.path.exists(paths.log):
         return records.describe(paths)
@@ -65,6 +69,8 @@ def read_log(caller: Caller, run: str, offset: int, follow: bool) -> RunInfo | N
                     caller.wire.send_data(lines + newline)
             if not (ended and going):
                 return records.describe(paths)
+            if ticks:
+                caller.wire.tick()
             ended.wait(batching_s(began))  # Each message costs the node time that the job could use.
 
 
@@ -81,9 +87,7 @@ def stop_runs(caller: Caller, ids: list[str]) -> None:
     active = [paths for paths in map(caller.root.run, ids) if locks.is_held(paths.lock)]
     for paths in active:
         records.ask_to_stop(paths, "user")
-    deadline = time.monotonic() + STOP_WAIT_S
-    while any(locks.is_held(paths.lock) for paths in active) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_until(lambda: not any(locks.is_held(paths.lock) for paths in active), STOP_WAIT_S)
     # A runner that was killed outright has left its processes behind.
     for folder in filter(os.path.isdir, (caller.root.run(run).folder for run in ids)):
         if stuck := processes.kill_run(folder):

@@ -8,6 +8,7 @@ import shlex
 
 from ec2ddp.core import entry
 from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import Caller
 
 _GUEST = " (guest of ec2ddp)"
@@ -28,15 +29,20 @@ def install_access(
     """
     folder = os.path.expanduser("~/.ssh")
     if is_gated:
-        gate = shlex.join(entry.command("agent.store_gate", caller.root.path))
-        write_text(f"{folder}/ec2ddp_gate", f"#!/bin/sh\nexec {gate}\n", 0o700)
-        public_key = f'restrict,command="{folder}/ec2ddp_gate" {public_key}'
+        public_key = f'restrict,command="{write_store_gate(caller.root)}" {public_key}'
     write_text(f"{folder}/ec2ddp_key", private_key)
     write_text(f"{folder}/ec2ddp_known_hosts", known_hosts)
     write_text(f"{folder}/ec2ddp_config", config)
     _put_first(f"{folder}/config", "Include ec2ddp_config")
     _put_first(f"{folder}/authorized_keys", public_key)
     set_guests(caller, guests)
+
+
+def write_store_gate(root: Root) -> str:
+    """Write the one command that the nodes' key may run here, and return its path."""
+    gate, path = entry.command("agent.store_gate", root.path), os.path.expanduser("~/.ssh/ec2ddp_gate")
+    write_text(path, f"#!/bin/sh\nexec {shlex.join(gate)}\n", 0o700)
+    return path
 
 
 def set_guests(caller: Caller, keys: list[str]) -> None:

@@ -17,6 +17,7 @@ from ec2ddp.core.files.documents import read_json
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller, serve
 from ec2ddp.core.rpc.wire import Hello, Wire, dial
+from ec2ddp.core.run.info import StopReason
 from ec2ddp.node.agent.runner_calls import signal_ranks
 from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.machine import facts, processes
@@ -41,7 +42,7 @@ def enter_work(caller: Caller, run: str) -> None:
     os.chdir(caller.root.run(run).work)
 
 
-def stop_run(caller: Caller, run: str, why: str) -> None:
+def stop_run(caller: Caller, run: str, why: StopReason) -> None:
     records.ask_to_stop(caller.root.run(run), why)
 
 

@@ -17,12 +17,11 @@ from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import read_json, write_json
 from ec2ddp.core.rpc.client import NodeClient, begin_call
 from ec2ddp.core.rpc.server import explain
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.goodput import Gap
-from ec2ddp.core.run.info import RunInfo, summary
+from ec2ddp.core.run import lifecycle
+from ec2ddp.core.run.info import RunInfo, StopReason, summary
 from ec2ddp.core.run.job import WEBHOOK
-from ec2ddp.core.run.outcomes import stopped
-from ec2ddp.errors import BarrenError, Ec2ddpError, NodeError
+from ec2ddp.core.run.outcomes import Gap, stopped
+from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node import attempts
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.attempts import AttemptChanges
@@ -32,14 +31,13 @@ from ec2ddp.node.batch.run_folder import BATCH_SPEC, BatchSpec, Notes, RunFolder
 from ec2ddp.node.batch.start_agents import Gathered, gathered
 from ec2ddp.node.batch.walltime import Walltime
 from ec2ddp.node.notify import Notifier
-from ec2ddp.node.planning import planner
 from ec2ddp.node.runner.signals import WARNINGS
 from ec2ddp.node.runs import records
 
 STRAGGLER_S = 10
 # After the scheduler's SIGTERM, the job must be queued again before its SIGKILL.
 LAST_CHANCE_S = 5
-_REASONS: dict[object, str] = {signal.SIGINT: "user", "walltime": "walltime"}
+_REASONS: dict[object, StopReason] = {signal.SIGINT: "user", "walltime": "walltime"}
 
 
 class Head:
@@ -68,10 +66,10 @@ class Head:
             with gathered(folder, self._spec, self._job_id) as nodes:
                 run = self._attend(nodes, self._begin(nodes.client))
         except (Ec2ddpError, OSError) as error:
-            run = replace(run, state="failed", exit_code=1, reason=explain(error))
-            if self._is_terminated and not isinstance(error, BarrenError):  # As while an image is unpacked.
-                run = replace(run, state="interrupted", reason=stopped("node0", "scheduler").reason)
+            if self._is_terminated:  # As while an image is unpacked.
+                run = lifecycle.ended(run, "interrupted", stopped("node0", "scheduler").reason, "scheduler")
             else:
+                run = lifecycle.ended(run, "failed", explain(error))
                 with contextlib.suppress(OSError):
                     write_json(folder.notes, Notes(self._job_id, run.reason))
         if not (run.state == "interrupted" and self._spec.is_restartable):
@@ -105,7 +103,9 @@ class Head:
             layout.lay_out(folder, spec)
         client.each(spec.about.node_names, lambda name: client.call(name, enter_work, folder.id))
         if last:
-            by_itself = spec.is_restartable and last.state == "interrupted"
+            by_itself = spec.is_restartable and last.state == "interrupted" and not changes
+            if by_itself and lifecycle.what_next(last) == "give_up":
+                raise NodeError(lifecycle.why_given_up(last))
             changes = changes or AttemptChanges(gap=Gap(last.ended or now, now) if by_itself else None)
             offsets = attempts.next_attempt(
                 client, last, changes, lambda _: self._secrets, self._notifier
@@ -120,13 +120,11 @@ class Head:
         args = spec.job.args if not changes or changes.args is None else tuple(changes.args)
         # By hand it runs in the project itself, where nothing is deleted.
         job = replace(spec.job, args=args, fresh=spec.job.fresh and not os.path.islink(folder.work))
-        about = goodput.after_pause(replace(spec.about, args=list(args), created=time.time()), time.time())
-        nodes = attempts.probe_nodes(client, about.node_names, *job.interpreter)
-        for warning in planner.check_nodes(job, nodes):
-            self._notifier.warn(warning)
+        about = replace(spec.about, args=list(args), created=time.time())
+        nodes = attempts.checked_nodes(client, about.node_names, job, self._notifier)
         attempt = attempts.describe_attempt(client.roster, about, job)
         attempt = replace(attempt, origin=layout.take_origin(folder, spec))
-        attempts.begin_attempt(client, attempt, nodes, self._secrets)
+        attempts.first_attempt(client, attempt, nodes, self._secrets)
         return dict.fromkeys(nodes, 0)
 
     def _attend(self, nodes: Gathered, offsets: dict[str, int]) -> RunInfo:
@@ -148,12 +146,15 @@ class Head:
             with contextlib.suppress(Ec2ddpError):
                 nodes.client.call("node0", stop_run, run_id, _REASONS.get(event, "scheduler"))
             if self._is_out_of_time and event == signal.SIGTERM and wait(readers, LAST_CHANCE_S).not_done:
-                self._go_on_later(records.describe(self._folder.node(0)) or self._spec.about)
+                run = records.describe(self._folder.node(0)) or self._spec.about
+                self._go_on_later(
+                    lifecycle.ended(run, "interrupted", stopped("node0", "walltime").reason, "walltime")
+                )
             self._is_out_of_time |= event == "walltime"
         done = wait(readers, STRAGGLER_S).done
-        ended = [reader for reader in readers if reader in done and not reader.exception()]
-        lost = replace(self._spec.about, state="interrupted", exit_code=1, reason="its nodes were lost")
-        return next(filter(None, (reader.result() for reader in ended)), lost)
+        reports = [one.result() for one in readers if one in done and not one.exception()]
+        lost = lifecycle.ended(self._spec.about, "interrupted", "its nodes were lost", "lost")
+        return lifecycle.reconcile([*filter(None, reports)] or [lost])
 
     def _go_on_later(self, run: RunInfo) -> None:
         if not self._spec.requeue or self._is_requeued or os.path.exists(self._folder.stopped):
@@ -162,8 +163,8 @@ class Head:
             return
         self._is_requeued = True
         try:
-            if run.barren >= goodput.MAX_BARREN_ATTEMPTS:
-                raise NodeError(f"{run.reason}. {goodput.GIVEN_UP}")
+            if lifecycle.what_next(run) == "give_up":
+                raise NodeError(lifecycle.why_given_up(run))
             write_json(self._folder.notes, Notes(self._walltime.requeue(self._folder), is_next=True))
         except NodeError as error:
             write_json(self._folder.notes, Notes(self._job_id, str(error)))

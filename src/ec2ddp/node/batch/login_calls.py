@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import NodeError
@@ -78,9 +79,8 @@ def stop(caller: Caller, paths: list[str], waits: bool) -> None:
         discard(*_secrets(folder))
         if locks.is_held(folder.node(0).lock):
             records.ask_to_stop(folder.node(0), "user")
-    give_up_at = time.monotonic() + STOP_WAIT_S * waits
-    while any(locks.is_held(folder.node(0).lock) for folder in folders) and time.monotonic() < give_up_at:
-        time.sleep(0.1)
+    if waits:
+        wait_until(lambda: not any(locks.is_held(one.node(0).lock) for one in folders), STOP_WAIT_S, 0.1)
 
 
 def read_spec(caller: Caller, path: str) -> BatchSpec:

@@ -6,7 +6,7 @@ import hashlib
 import os
 import shlex
 from dataclasses import fields, replace
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ec2ddp.core.paths import Root
 from ec2ddp.core.run.job import ResolvedJob
@@ -40,14 +40,15 @@ class NodeFacts(NamedTuple):
         return devices[share * size : (share + 1) * size]
 
 
-def check_nodes(job: ResolvedJob, nodes: dict[str, NodeFacts]) -> list[str]:
-    """Raises for what cannot work, and returns warnings about what may not."""
+def check_nodes(job: ResolvedJob, nodes: dict[str, NodeFacts], warn: Callable[[str], None]) -> None:
+    """Raise for what cannot work, and warn of what may not."""
     needs_torch = job.launch_with != "command" and (
         job.is_built_in or job.launch_with in ("torchrun", "launch") or not (job.python or job.activate)
     )
     head_name, head = next(iter(nodes.items()))
-    warnings: list[str] = []
-    for name, node in () if job.setup_digest or job.is_contained else nodes.items():
+    if job.setup_digest or job.is_contained:
+        return
+    for name, node in nodes.items():
         is_missing = job.launch_with not in node.launchers and "PYTHONPATH" not in job.env
         if job.launch_with in ("accelerate", "deepspeed") and is_missing:
             remedy = f"List it in requirements.txt, or give --setup 'pip install {job.launch_with}'."
@@ -58,9 +59,8 @@ def check_nodes(job: ResolvedJob, nodes: dict[str, NodeFacts]) -> list[str]:
                 f"{node.python} has no PyTorch. Install it there, choose an environment with --python or "
                 "--activate, or list torch in requirements.txt.",
             )
-        if node.torch != head.torch and not warnings:
-            warnings.append(f"{head_name} has torch {head.torch}, but {name} has {node.torch}.")
-    return warnings
+    if odd := next((name for name, node in nodes.items() if node.torch != head.torch), None):
+        warn(f"{head_name} has torch {head.torch}, but {odd} has {nodes[odd].torch}.")
 
 
 def why_on_cpu(job: ResolvedJob, node: NodeFacts, expected: int | None) -> str | None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import itertools
 import queue
+import socket
 import threading
 import time
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Callable, List, Mapping, TypeVar
 
 from ec2ddp.core.codec import declared, decode
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Request
 from ec2ddp.core.rpc.wire import Wire
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.outcomes import Exit, Outcome, blocked, broken, failed, stopped, vanished
+from ec2ddp.core.run import lifecycle
+from ec2ddp.core.run.info import StopReason
+from ec2ddp.core.run.outcomes import Exit, Outcome, broken, failed, no_connection, stopped, vanished
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.output.first_error import first_real_error
 from ec2ddp.node.output.stacks import hung
@@ -22,10 +25,10 @@ from ec2ddp.node.runner.follower import BEAT_S
 from ec2ddp.node.runner.messages import StepOrder, StepReport
 from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, STOP_GRACE_S, Steps
 from ec2ddp.node.runs import records
+from ec2ddp.node.runs.links import CONNECT_WAIT_S
 
-JOIN_WAIT_S = 7
-# Each node's plan has to cross the laptop's uplink first.
-JOIN_WAIT_PER_NODE_S = 0.05
+# A runner that has not joined by then is checked on, and one that lives is waited for much longer.
+JOIN_WAIT_S, LATE_JOIN_WAIT_S = 2, 600
 # Lets the rank that failed first finish its traceback before anything is signalled.
 SETTLE_S = 0.5
 HALT_WAIT_S = 20
@@ -37,13 +40,14 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
+@dataclass
 class _Ended(Exception):
     """Something ended the current attempt. Without an outcome, the ranks' reports must tell what."""
 
-    def __init__(
-        self, outcome: Outcome | None, grace_s: float = FAILURE_GRACE_S, stalled_s: float = 0
-    ) -> None:
-        self.outcome, self.grace_s, self.stalled_s = outcome, grace_s, stalled_s
+    outcome: Outcome | None
+    grace_s: float = FAILURE_GRACE_S
+    stalled_s: float = 0
+    why: StopReason | None = None
 
 
 class Coordinator:
@@ -91,7 +95,7 @@ class Coordinator:
     def _run(self) -> Outcome:
         plan = self._plan
         try:
-            self._gather("join", JOIN_WAIT_S + JOIN_WAIT_PER_NODE_S * len(plan.peers))
+            self._await_runners()
             checked = self._ask(Steps.check)
             self._has_gpus = any(faults is not None for faults in checked.values())
             if fault := _first_fault(checked):
@@ -104,18 +108,37 @@ class Coordinator:
         except _Ended as ended:
             return self._halt(ended)[0]
         stalled_s: float | None = None
-        for restart in range(plan.job.restarts + 1):
+        for restart in itertools.count():
             ended_as = self._attempt(stalled_s)
             outcome, may_restart = self._halt(ended_as)
-            outcome = self._with_cause(outcome) if may_restart else outcome
-            if not may_restart or outcome.cause != "script" or restart == plan.job.restarts:
+            if not may_restart:
                 break
-            barren = records.read_state(self._paths).get("barren", 0)
-            if plan.job.checkpoint_path and barren >= goodput.MAX_BARREN_ATTEMPTS:
-                return outcome._replace(reason=f"{outcome.reason}. {goodput.GIVEN_UP}")
+            outcome = self._with_cause(outcome)
+            run = replace(records.describe(self._paths) or plan.about, **outcome._asdict())
+            action = lifecycle.what_next(run, plan.job.restarts - restart)
+            if action == "give_up" and run.state == "failed":
+                return outcome._replace(reason=lifecycle.why_given_up(run))
+            if action != "restart" or run.state != "failed":  # An interruption ends the runners too.
+                break
             self._note(f"{outcome.reason}; restart {restart + 1} of {plan.job.restarts}")
             stalled_s = ended_as.stalled_s
         return outcome
+
+    def _await_runners(self) -> None:
+        late, began = {peer.name: peer for peer in self._plan.peers}, time.monotonic()
+        while late:
+            node, report = self._next_report(BEAT_S)
+            if report and report.event == "join":
+                late.pop(node, None)
+            elif (waited_s := time.monotonic() - began) > JOIN_WAIT_S:
+                peer = next(iter(late.values()))
+                if waited_s > LATE_JOIN_WAIT_S:
+                    raise _Ended(failed(peer.name, f"its runner has not joined in {LATE_JOIN_WAIT_S} s."))
+                try:
+                    socket.create_connection((peer.address, peer.port), CONNECT_WAIT_S).close()
+                except OSError as error:
+                    reason = no_connection(self._plan.node, peer.name, peer.address, error)
+                    raise _Ended(failed(None, reason)) from None
 
     def _attempt(self, stalled_s: float | None) -> _Ended:
         silence_s = self._plan.job.hang_timeout_s
@@ -123,7 +146,7 @@ class Coordinator:
             latest = self._ask(Steps.restore, stalled_s)[self._plan.node]
             self._quiet_s.clear()
             self._tell(Steps.launch, latest)
-            if self._gather("done", silence_s=silence_s):
+            if self._gather(silence_s):
                 return _Ended(Outcome("succeeded", 0), 0)
             stacks = [stack for part in self._ask(Steps.stacks).values() for stack in part]
             return _Ended(hung(stacks, silence_s or 0), stalled_s=silence_s or 0)
@@ -144,7 +167,7 @@ class Coordinator:
         """Stop every node. Returns the outcome, and whether another attempt makes sense."""
         if ended.outcome is None:
             time.sleep(SETTLE_S)
-        self._tell(Steps.halt, ended.grace_s)
+        self._tell(Steps.halt, ended.grace_s, why=ended.why)
         deadline = time.monotonic() + ended.grace_s + HALT_WAIT_S
         waiting, outcome = set(self._wires), ended.outcome
         exits: list[Exit] = []
@@ -201,26 +224,19 @@ class Coordinator:
         self, step: Callable[Concatenate[Steps, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> dict[str, R]:
         self._tell(step, *args, **kwargs)
-        return {
-            node: decode(declared(step)["return"], result) for node, result in self._gather("done").items()
-        }
+        return {node: decode(declared(step)["return"], result) for node, result in self._gather().items()}
 
-    def _gather(
-        self, event: str, wait_s: float = math.inf, silence_s: int | None = None
-    ) -> dict[str, object]:
+    def _gather(self, silence_s: int | None = None) -> dict[str, object]:
         """Each node's result, or none once the job has been quiet for `silence_s`.
 
         A step lasts as long as the job likes, but a node that is gone is soon `lost`.
         """
         results: dict[str, object] = {}
-        deadline, peers = time.monotonic() + wait_s, self._plan.peers
+        peers = self._plan.peers
         while len(results) < len(peers):
             node, report = self._next_report(BEAT_S)
-            if report and report.event == event:
+            if report and report.event == "done":
                 results[node] = report.result
-            elif time.monotonic() > deadline:
-                absent = next(peer.name for peer in peers if peer.name not in results)
-                raise _Ended(failed(None, blocked(absent, peers[0].address, peers[0].name)))
             if silence_s and len(self._quiet_s) == len(peers) and min(self._quiet_s.values()) > silence_s:
                 return {}
         return results
@@ -235,9 +251,9 @@ class Coordinator:
         if report.event == "lost":
             raise _Ended(vanished(node), LOSS_GRACE_S)
         if report.event == "stop":
-            raise _Ended(stopped(node, report.text), STOP_GRACE_S[report.text])
+            raise _Ended(stopped(node, report.why), STOP_GRACE_S[report.why], why=report.why)
         if report.event == "error":
-            raise _Ended(failed(node, report.text))
+            raise _Ended(failed(node, report.error))
         if report.event == "ranks_failed":
             self._first_to_fail = self._first_to_fail or node
             raise _Ended(None)

@@ -58,7 +58,7 @@ class Follower:
             while True:
                 self._head.send(StepReport("beat", quiet_s=self._steps.quiet_s()))
                 if not told and (why := self._steps.why_to_stop()):
-                    self._head.send(StepReport("stop", text=why))
+                    self._head.send(StepReport("stop", why=why))
                     told = True
                 time.sleep(BEAT_S)
 
@@ -69,9 +69,9 @@ class Follower:
             report = StepReport("ranks_failed", order)
         except Exception as error:
             text = self._steps.logbook.redact(os.fsencode(explain(error))).decode(errors="replace")
-            report = StepReport("error", order, text=text)
+            report = StepReport("error", order, error=text)
         with contextlib.suppress(OSError):
             # A shutdown or a scheduler signals every process, so the step's result cannot be trusted.
             if why := self._steps.signals.why_terminated:
-                self._head.send(StepReport("stop", text=why))
+                self._head.send(StepReport("stop", why=why))
             self._head.send(report)

@@ -81,7 +81,8 @@ class Runner:
             self._watch(head, plan.peers[0])
             outcome = Follower(head, plan.peers[0].name, steps).follow()
         except NodeError as error:
-            outcome = failed(None, str(error))
+            is_refused = isinstance(error.__cause__, ConnectionRefusedError)
+            outcome = failed(None, str(error))._replace(cause=None if is_refused else "network")
         steps.halt(LOSS_GRACE_S)
         if outcome.vanished and (silent := self._watched.get(str(outcome.lost))):
             records.update_state(self._paths, halted_at=time.time() - (time.monotonic() - silent.heard))

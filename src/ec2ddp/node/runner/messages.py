@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.run.info import StopReason
 from ec2ddp.core.run.outcomes import Outcome
 from ec2ddp.core.run.plan import Attempt
 from ec2ddp.node.planning.planner import NodeFacts
@@ -46,6 +47,6 @@ class StepReport(NamedTuple):
     event: Literal["join", "beat", "stop", "done", "error", "ranks_failed", "lost"]
     order: int | None = None
     result: Any = None
-    # The error, or why the run is to stop.
-    text: str = ""
+    error: str = ""
     quiet_s: float = 0
+    why: StopReason = "user"

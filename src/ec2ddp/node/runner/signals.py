@@ -11,6 +11,7 @@ import time
 
 from ec2ddp.core import interrupts
 from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run.info import StopReason
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records
@@ -25,7 +26,7 @@ SAME_SIGNAL_S = 3
 class Signals:
     def __init__(self, paths: RunPaths, plan: Plan, workload: Workload) -> None:
         self._paths, self._is_batch, self._workload = paths, bool(plan.about.batch), workload
-        self._sender = "scheduler" if self._is_batch else "shutdown"
+        self._sender: StopReason = "scheduler" if self._is_batch else "shutdown"
         self._got: dict[int, float] = {}
         self._passed: dict[int, float] = {}
         self._passing = threading.Lock()
@@ -38,7 +39,7 @@ class Signals:
         return self._is_batch and signal.SIGTERM in self._got
 
     @property
-    def why_terminated(self) -> str | None:
+    def why_terminated(self) -> StopReason | None:
         """Why the run is to stop, once the runner has had a SIGTERM."""
         if signal.SIGTERM not in self._got:
             return None

@@ -15,10 +15,9 @@ from ec2ddp.core.files.documents import Document, read_cache
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.client import stand_in
 from ec2ddp.core.run import goodput
-from ec2ddp.core.run.goodput import Gap
-from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.info import RunInfo, StopReason
 from ec2ddp.core.run.job import REGISTRY_LOGIN
-from ec2ddp.core.run.outcomes import Exit
+from ec2ddp.core.run.outcomes import Exit, Gap
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.environment.container import Container, PulledImage, pull_image
 from ec2ddp.node.machine import efa, gpu_health, guard, scratch
@@ -94,7 +93,7 @@ class Steps:
     def stacks(self) -> list[Stack]:
         return self._activity.stacks()
 
-    def why_to_stop(self) -> str | None:
+    def why_to_stop(self) -> StopReason | None:
         if why := records.why_to_stop(self._paths):
             return why
         # The guard allows a run some time past the deadline. One that needs more must begin sooner.
@@ -159,7 +158,8 @@ class Steps:
 
         def restarted(run: RunInfo) -> RunInfo:
             halted = run.halted_at or time.time()
-            return goodput.after_failure(run, Gap(halted, halted, halted - (stalled_s or 0)))
+            gap = Gap(halted, halted, halted - (stalled_s or 0))
+            return goodput.after_failure(replace(run, cause="script"), gap)
 
         if stalled_s is not None:
             records.account(self._paths, restarted)
@@ -181,9 +181,9 @@ class Steps:
         if not has_succeeded:
             raise RanksFailed
 
-    def halt(self, grace_s: float) -> list[Exit]:
+    def halt(self, grace_s: float, why: StopReason | None = None) -> list[Exit]:
         self._activity.is_launched = False
-        if grace_s == STOP_GRACE_S["scheduler"]:  # A second SIGTERM could cut the ranks' save short.
+        if why == "scheduler":  # A second SIGTERM could cut the ranks' save short.
             self.signals.await_own(signal.SIGTERM)
         exits = self.workload.halt(grace_s, self.signals.ranks_were_told)
         records.account(self._paths, lambda run: replace(run, halted_at=run.halted_at or time.time()))

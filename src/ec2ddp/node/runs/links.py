@@ -6,7 +6,7 @@ import contextlib
 
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.wire import Hello, Purpose, Wire, dial
-from ec2ddp.core.run.outcomes import blocked
+from ec2ddp.core.run.outcomes import no_connection
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import NodeError
@@ -23,8 +23,8 @@ class Links:
         plan, peer = self._plan, self._plan.peers[rank]
         try:
             return dial(peer.address, peer.port, Hello(plan.token, purpose, plan.node), CONNECT_WAIT_S)
-        except OSError:
-            raise NodeError(blocked(plan.node, peer.address, peer.name)) from None
+        except OSError as error:
+            raise NodeError(no_connection(plan.node, peer.name, peer.address, error)) from error
 
     def cluster_store(self) -> Store:
         from ec2ddp.core.store.connect import open_store

@@ -6,14 +6,14 @@ import contextlib
 import os
 import threading
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from ec2ddp.core.codec import decode
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.documents import Document, Format, read_cache, write_json
 from ec2ddp.core.paths import Root, RunPaths
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run import goodput, lifecycle
+from ec2ddp.core.run.info import RunInfo, StopReason
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import DamagedError
 from ec2ddp.node.machine import guard
@@ -72,12 +72,9 @@ def describe(paths: RunPaths) -> RunInfo | None:
             return None
     except DamagedError as damage:  # It stays listed, so that its outputs are fetched and not thrown away.
         return replace(run, exit_code=1, reason=str(damage))
-    run = decode(RunInfo, {**vars(run), **state})
-    if run.active and not alive:
-        ended = max(os.path.getmtime(path) for path in (paths.state, paths.log) if os.path.exists(path))
-        reason = f"{plan.node} went down, or its runner was killed"
-        return replace(run, state="interrupted", exit_code=1, reason=reason, ended=ended)
-    return run
+    written = max(os.path.getmtime(path) for path in (paths.state, paths.log) if os.path.exists(path))
+    record = decode(RunInfo, {**vars(run), **state})
+    return lifecycle.on_node(record, plan.node, alive, why_to_stop(paths), written)
 
 
 def describe_all(root: Root) -> list[RunInfo]:
@@ -85,7 +82,7 @@ def describe_all(root: Root) -> list[RunInfo]:
     return [run for run in (describe(root.run(name)) for name in names) if run]
 
 
-def ask_to_stop(paths: RunPaths, why: str) -> None:
+def ask_to_stop(paths: RunPaths, why: StopReason) -> None:
     """The first reason stands."""
     try:
         if not os.path.exists(paths.stop):
@@ -94,9 +91,11 @@ def ask_to_stop(paths: RunPaths, why: str) -> None:
         open(paths.stop, "w").close()
 
 
-def why_to_stop(paths: RunPaths) -> str | None:
-    """On a full disk, the user's request is an empty file."""
-    return (read_cache(paths.stop, str) or "user") if os.path.exists(paths.stop) else None
+def why_to_stop(paths: RunPaths) -> StopReason | None:
+    if not os.path.exists(paths.stop):
+        return None
+    # On a full disk, the user's request is an empty file.
+    return cast(StopReason, read_cache(paths.stop, str) or "user")
 
 
 def going(root: Root) -> list[str]:

@@ -6,17 +6,16 @@ import time
 from dataclasses import replace
 from typing import Iterator, Mapping
 
-from ec2ddp.core.run import goodput
-from ec2ddp.core.run.goodput import Gap
+from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import RunInfo, summary
 from ec2ddp.core.run.job import REGISTRY_LOGIN, ResolvedJob
+from ec2ddp.core.run.outcomes import Gap
 from ec2ddp.core.run.queue import Ticket
-from ec2ddp.errors import BarrenError, Ec2ddpError, NodeError
+from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import give_up_on
 from ec2ddp.node.attempts import AttemptChanges, next_attempt
 from ec2ddp.node.notify import Notifier
-from ec2ddp.node.supervisor import judging
 from ec2ddp.node.supervisor.node_poll import NodePoll
 from ec2ddp.node.supervisor.placement import place
 from ec2ddp.node.supervisor.replacement import Replacement
@@ -65,19 +64,20 @@ class Dispatcher:
         # A replacement may answer under a lost node's name before the others have given up on that node.
         begun_on = ticket.instances if ticket.is_begun else {}
         absent += [name for name in there if begun_on.get(name) not in (None, self._replacement.id_of(name))]
-        run = judging.verdict(ticket, [report for report in reports if report], absent)
-        if run and judging.is_final(run):
+        if not (run := lifecycle.of_ticket(ticket, [report for report in reports if report], absent)):
+            return
+        action = lifecycle.what_next(run)
+        if action == "finish":
             self._notifier.announce(summary(run), ticket)
             self._tickets.move(ticket, "taken", None)
-        elif run and run.over:
-            self._note_failure(ticket, run)
+        elif action == "give_up":
+            self._fail(replace(ticket, about=run), lifecycle.why_given_up(run))
+        elif action != "wait":
+            self._requeue(ticket, run, is_deadline=action == "await_deadline")
 
-    def _note_failure(self, ticket: Ticket, run: RunInfo) -> None:
-        replacement, is_deadline = self._replacement, run.cause == "deadline"
-        # Where no node could report, only the store can tell of saves. The next start looks there.
-        if run.barren >= goodput.MAX_BARREN_ATTEMPTS and not is_deadline and run.ended:
-            return self._fail(replace(ticket, about=run), f"{run.reason}. {goodput.GIVEN_UP}")
-        unfit = run.node if run.cause == "hardware" else None if run.vanished else run.lost
+    def _requeue(self, ticket: Ticket, run: RunInfo, is_deadline: bool) -> None:
+        """Make the next attempt due. It starts once its nodes are fit."""
+        replacement, unfit = self._replacement, lifecycle.unfit_node(run)
         noticed = replacement.noticed if replacement.unfit() else time.time()
         broke = (
             self._poll.heard.get(str(run.lost))
@@ -96,14 +96,11 @@ class Dispatcher:
         replacement.doomed.update(broken.doomed)
         if self._tickets.move(ticket, "taken", "taken", broken):
             self._notifier.announce(summary(run), ticket)
-        return None
 
     def start_what_fits(self, taken: list[Ticket]) -> bool:
         """In order, until one must wait for nodes. Returns whether one does."""
         others, unfit = {ticket.id: ticket for ticket in taken}, self._replacement.unfit()
-        usable = {
-            name: node_status.going for name, node_status in self._poll.answers.items() if name not in unfit
-        }
+        usable = {name: one.going for name, one in self._poll.answers.items() if name not in unfit}
         going = {node.name: usable.get(node.name) for node in self._poll.roster.nodes}
         for stage, ticket in self._due(taken):
             if not self.has_secrets(ticket):
@@ -148,7 +145,7 @@ class Dispatcher:
             )
         except Ec2ddpError as error:
             self._notifier.warn(f"run {ticket.id} did not start: {error}")
-            if isinstance(error, BarrenError) or ticket.failed_starts + 1 >= MAX_FAILED_STARTS:
+            if ticket.failed_starts + 1 >= MAX_FAILED_STARTS:
                 self._fail(ticket, str(error))
             else:
                 self._tickets.move(

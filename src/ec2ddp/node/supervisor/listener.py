@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
 import sys
 import time
 import typing
@@ -13,6 +12,7 @@ from ec2ddp.core import entry
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import Caller, serve
 from ec2ddp.core.rpc.wire import Hello, Wire, listen
@@ -29,13 +29,9 @@ def open_listener(caller: Caller, address: str) -> Endpoint:
     paths = QueuePaths(caller.root)
     if not (locks.is_held(paths.listener_alive) and os.path.exists(paths.listener)):
         discard(paths.listener)
-        nothing, argv = subprocess.DEVNULL, entry.command("supervisor.listener", caller.root.path, address)
-        subprocess.Popen(argv, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
-    give_up_at = time.monotonic() + START_WAIT_S
-    while not (offer := read_cache(paths.listener, Endpoint)):
-        if time.monotonic() > give_up_at:
-            raise NodeError(f"it cannot listen at {address}, as the queue needs. Run `ec2ddp up` again.")
-        time.sleep(0.02)
+        entry.detach(entry.command("supervisor.listener", caller.root.path, address))
+    if not (offer := wait_until(lambda: read_cache(paths.listener, Endpoint), START_WAIT_S, 0.02)):
+        raise NodeError(f"it cannot listen at {address}, as the queue needs. Run `ec2ddp up` again.")
     return offer
 
 

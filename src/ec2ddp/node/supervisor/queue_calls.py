@@ -6,15 +6,15 @@ import contextlib
 import functools
 import os
 import shlex
-import subprocess
 import time
 from dataclasses import replace
-from typing import IO, List
+from typing import IO, List, Literal
 
 from ec2ddp.core import entry
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import read_cache, write_json, write_text
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.client import stand_in
 from ec2ddp.core.rpc.server import Caller
@@ -25,6 +25,7 @@ from ec2ddp.core.run.queue import QueueView, SupervisorStatus, Ticket
 from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
+from ec2ddp.node.agent.ssh_access import write_store_gate
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.inbox import Inbox
 from ec2ddp.node.supervisor.tickets import Stage, Tickets
@@ -63,12 +64,35 @@ def has_work(caller: Caller) -> bool:
     return bool(Tickets(caller.root))
 
 
+def _start_script(root: Root) -> str:
+    """Its text names the supervisor's code, which lies in a folder for each version."""
+    program = read_cache(QueuePaths(root).program, List[str]) or entry.command("supervisor.main")
+    return f"cd {shlex.quote(root.path)} && exec {shlex.join(program)} >>queue/log 2>&1\n"
+
+
+def end_if_outdated(caller: Caller) -> Literal["absent", "current", "outdated"]:
+    """End a supervisor of another version, unless runs need its secrets. Returns what is left."""
+    root, paths = caller.root, QueuePaths(caller.root)
+    if (script := LocalFolder(root.queue).read("start")) in (None, _start_script(root)):
+        return "current" if script else "absent"
+    status = _status(root) if locks.is_held(paths.alive) else None
+    if status and any(one.group in status.groups for stage in _LIVE for one in Tickets(root).each(stage)):
+        return "outdated"
+    dismiss(caller)
+    if locks.is_held(paths.alive):
+        write_text(paths.start, str(script))
+        raise NodeError("the supervisor is busy, and could not be brought up to date. Try again.")
+    return "absent"
+
+
 def configure(caller: Caller, config: SupervisorConfig) -> None:
     """Tell the supervisor how things stand, and start one if there is none. The caller has a `hold`."""
     root, paths = caller.root, QueuePaths(caller.root)
     SUPERVISOR_CONFIG.write(paths.config, config)
-    program = shlex.join(read_cache(paths.program, List[str]) or entry.command("supervisor.main"))
-    write_text(paths.start, f"cd {shlex.quote(root.path)} && exec {program} >>queue/log 2>&1\n")
+    if not os.path.exists(paths.start):
+        if os.path.exists(paths.program):  # The last supervisor may have put its own version there.
+            write_store_gate(root)
+        write_text(paths.start, _start_script(root))
     _inbox(root).poke()
 
 
@@ -149,12 +173,10 @@ def _hold_of(root: Root) -> str:
 
 
 def dismiss(caller: Caller) -> None:
-    """End the supervisor, for its folder is about to go."""
+    """End the supervisor. Its runs go on, and the queue stays."""
     paths = QueuePaths(caller.root)
     discard(paths.start)
-    give_up_at = time.monotonic() + START_WAIT_S
-    while locks.is_held(paths.alive) and time.monotonic() < give_up_at:
-        time.sleep(0.05)
+    wait_until(lambda: not locks.is_held(paths.alive), START_WAIT_S)
 
 
 def _status(root: Root) -> SupervisorStatus | None:
@@ -176,9 +198,6 @@ def _inbox(root: Root) -> Inbox:
         elif started and started.poll():
             break
         elif not started or started.returncode == 0:
-            nothing = subprocess.DEVNULL
-            started = subprocess.Popen(
-                ["sh", paths.start], stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
-            )
+            started = entry.detach(["sh", paths.start])
         time.sleep(0.02)
     raise NodeError(f"the supervisor does not start. {paths.log} says why.")

@@ -9,12 +9,12 @@ from typing import Callable, Protocol, Sequence
 
 from ec2ddp.core import parallel
 from ec2ddp.core.rpc.server import explain
+from ec2ddp.core.run.lifecycle import is_node_gone
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.node.supervisor.node_poll import NodePoll
 
-# After this much silence the provider is asked about a node, and after that much it is given up anyway.
-SUSPECT_AFTER_S, GIVE_UP_AFTER_S = 1, 180
-ASK_EVERY_S = 1
+# After this much silence the provider is asked about a node.
+SUSPECT_AFTER_S = ASK_EVERY_S = 1
 # A run does not wait longer than this to hear a node's word, even if nobody can say that it is gone.
 ABSENT_AFTER_S = 10
 
@@ -64,7 +64,7 @@ class Replacement:
         silent_s = {
             self.id_of(name): now - at for name, at in self._poll.heard.items() if name not in answers
         }
-        noticed = [self.id_of(name) for name, node_status in answers.items() if node_status.has_notice]
+        noticed = [self.id_of(name) for name, one in answers.items() if one.has_notice]
         suspects = {one for one, seconds in silent_s.items() if seconds > SUSPECT_AFTER_S} - self.gone
         if self._question and self._question.done():
             if not self._question.exception():
@@ -75,7 +75,9 @@ class Replacement:
             self._question = parallel.background(self._provider.alive)
             parallel.is_done_within(self._question, ASK_EVERY_S)
             return self.observe(doomed)
-        given_up = [one for one, seconds in silent_s.items() if self._provider and seconds > GIVE_UP_AFTER_S]
+        given_up = [
+            one for one in silent_s if self._provider and is_node_gone(silent_s[one], one not in self.gone)
+        ]
         self.doomed = {*self.gone, *noticed, *given_up, *doomed, *(self.doomed if self._work else ())}
         if was_whole and self.unfit():
             self.noticed = now

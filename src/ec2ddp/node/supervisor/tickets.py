@@ -12,7 +12,8 @@ from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import Format
 from ec2ddp.core.paths import Root
-from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run import lifecycle
+from ec2ddp.core.run.info import RunInfo, State
 from ec2ddp.core.run.queue import Ticket
 from ec2ddp.errors import DamagedError, NodeError
 
@@ -85,8 +86,8 @@ class Tickets:
             os.rename(path, self._path(target, ticket))
             return True
 
-    def end(self, ticket: Ticket, source: Stage, state: str, reason: str) -> RunInfo | None:
-        run = replace(ticket.about, state=state, exit_code=1, reason=reason, ended=time.time())
+    def end(self, ticket: Ticket, source: Stage, state: State, reason: str) -> RunInfo | None:
+        run = replace(lifecycle.ended(ticket.about, state, reason), ended=time.time())
         return run if self.move(ticket, source, "ended", replace(ticket, about=run)) else None
 
     def _path(self, stage: Stage, ticket: Ticket) -> str:

@@ -59,13 +59,13 @@ def test_a_halt_cuts_a_step_short_and_each_answer_bears_its_order_s_number(follo
 def test_an_error_is_reported_without_secrets(following):
     head, _ = following
     head.send(StepOrder(1, Request("restore", [None], {})))
-    assert answer(head) == StepReport("error", 1, text="the token *** was refused")
+    assert answer(head) == StepReport("error", 1, error="the token *** was refused")
 
 
 def test_a_request_to_stop_is_passed_on_once(following, paths):
     head, _ = following
     write_json(paths.stop, "deadline")
-    assert answer(head) == StepReport("stop", text="deadline")
+    assert answer(head) == StepReport("stop", why="deadline")
     assert [head.receive(StepReport).event for _ in range(2)] == ["beat", "beat"]
 
 

@@ -99,8 +99,6 @@ class RunPaths:
         self.saves = f"{root.path}/saves/{run_id}"
         self.blobs = f"{self.saves}/blobs"
         self.known = f"{self.folder}/known.json"
-        # The first release's copy of the checkpoint.
-        self.kept = f"{self.folder}/kept"
         # Checkpoint files that were set aside: of a save that was cut short, or in favour of another node's.
         self.incomplete = f"{self.folder}/incomplete"
         self.replaced = f"{self.folder}/replaced"

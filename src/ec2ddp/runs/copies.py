@@ -14,15 +14,15 @@ from ec2ddp.core.files.listing import PARTIAL, Listing, changed, checksum
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.streaming import OnBytes
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.run.plan import PLAN
-from ec2ddp.core.store.protocol import Store, copy_key, read_document
+from ec2ddp.core.store.protocol import Store, copy_key
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
 from ec2ddp.node.agent import run_calls
-from ec2ddp.node.runs.outputs import Part, checkpoint_place, list_outputs, mark_fetched, with_unfetched
+from ec2ddp.node.runs.outputs import Part, list_outputs, mark_fetched, with_unfetched
 from ec2ddp.node.runs.stored_copy import stored_files, stored_run
 from ec2ddp.remote.session import Session
+from ec2ddp.runs import format1
 
 
 class Copy(Protocol):
@@ -72,14 +72,10 @@ class InStore:
         self.gap = self.run.store_problem if self.run else None
         self._files = stored_files(store, node, run_id)
         places = {"work": "", "incomplete": "incomplete-checkpoint", "replaced": "replaced-checkpoint"}
-        given: Listing = {}
-        if "deployed.json" in self._files and (plan := read_document(store, f"{self._key}/plan.json", PLAN)):
-            # The first release kept the code beside the outputs, and the checkpoint in a folder of its own.
-            places["kept"] = checkpoint_place(plan.job.checkpoint_path or "")
-            given = {**self._listing("deployed.json"), **self._listing("inputs.json")}
+        more, given = format1.stored_layout(store, self._key, self._files, self._listing)
         self.parts: list[Part] = [
             Part(f"{self._key}/{name}", changed(self._within(name), given), to, {})
-            for name, to in places.items()
+            for name, to in (places | more).items()
         ]
         if not is_durable:
             self.parts = with_unfetched(self.parts, self._listing("fetched.json"))

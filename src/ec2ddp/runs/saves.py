@@ -23,10 +23,10 @@ from ec2ddp.core.store.protocol import Store, blobs_key
 from ec2ddp.errors import DamagedError, Ec2ddpError, SettingError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import running_nodes
-from ec2ddp.node.runs.outputs import checkpoint_place
 from ec2ddp.node.saves import blobs
 from ec2ddp.node.saves.manifests import SAVE, File, Save, commit, read_saves
 from ec2ddp.remote.session import Session
+from ec2ddp.runs import format1
 from ec2ddp.settings.job import Job
 
 FOLDER, RECORD = "checkpoint", "checkpoint.json"
@@ -104,9 +104,7 @@ def place_of(file: File) -> str:
 def give_save(head: Store, folder: Path, job: Job, run_id: str, console: Console) -> None:
     """Put a fetched run's checkpoint where the head finds it, as the save that a new run starts from."""
     record, checkpoint = SAVE.read(folder / RECORD), str(job.checkpoint_path)
-    # A run of the first release has its checkpoint among the head's outputs.
-    outputs = folder / node_name(0) / checkpoint_place(checkpoint) / os.path.basename(checkpoint)
-    source = folder / FOLDER if record else outputs
+    source = folder / FOLDER if record else format1.fetched_checkpoint(folder, checkpoint)
     is_file = record.is_file if record else source.is_file()
     listing = list_path(str(source)) if source.is_file() else list_files(str(source))
     if not listing:

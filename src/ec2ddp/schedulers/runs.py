@@ -14,13 +14,13 @@ from ec2ddp.core.run.lifecycle import BatchSigns, under_scheduler
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
 from ec2ddp.model.units import count
 from ec2ddp.node.attempts import AttemptChanges
-from ec2ddp.node.batch import format1, login_calls
+from ec2ddp.node.batch import login_calls
 from ec2ddp.node.batch.login_calls import FolderStatus
 from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.output.logbook import of_rank
 from ec2ddp.node.output.progress_bars import Bars, thinned_log
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, results
+from ec2ddp.runs import fetching, format1
 from ec2ddp.runs.resolving import secrets_of
 from ec2ddp.schedulers import records, submitting
 from ec2ddp.schedulers.discovery import named
@@ -149,11 +149,8 @@ def show_logs(
     bars: dict[bytes, Bars] = {}
     with session_of(run) as session:
         door, offsets = session.cluster.door, [0] * len(nodes)
-        if session.call(door, login_calls.is_of_first_release, folder) and batch(run).launcher not in (
-            "direct",
-            "mpirun",
-        ):
-            rank = None  # A node's ranks shared one log.
+        if rank is not None and format1.has_one_log_for_a_node(session, run):
+            rank = None
         if tail is not None:
             offsets = session.call(door, login_calls.find_tails, folder, nodes, tail, rank)
 
@@ -228,7 +225,7 @@ def resume(run: RunInfo, changes: AttemptChanges) -> RunInfo:
     job = batch(run)
     with session_of(run) as session:
         door = session.cluster.door
-        if job.in_allocation or session.call(door, login_calls.is_of_first_release, job.folder):
+        if job.in_allocation or format1.applies_to(session, run):
             raise UsageError(f"{run.id} has no script to queue again. Use `ec2ddp submit --from {run.id}`.")
         secrets = secrets_of(session.call(door, login_calls.read_spec, job.folder).job, None)
         session.call(door, login_calls.ask_again, job.folder, changes, secrets)
@@ -246,13 +243,10 @@ def fetch(run: RunInfo, to: Path, console: Console) -> Path:
         raise UsageError(f"{to / run.id} is the run's own folder. Choose another with --to.")
     with session_of(run) as session:
         [run], door = _look(session, [run]), session.cluster.door
-        disk, names = session.disk_of(door), ["job.out"]
-        if session.call(door, login_calls.is_of_first_release, folder):
-            target, outputs = results.begin(to, run), session.call(door, format1.list_outputs, folder)
-            disk.get(f"{folder}/work", outputs, str(target / "node0"))
-            names += [f"node{rank}.log" for rank in range(run.nodes)]
+        if format1.applies_to(session, run):
+            target, logs = format1.fetch_submitted(session, run, to)
         else:
-            target = fetching.fetch(session, run, to, console)
-        for name in names:
-            disk.get(folder, session.call(door, list_folder, folder, name), str(target))
+            target, logs = fetching.fetch(session, run, to, console), []
+        for name in ("job.out", *logs):
+            session.disk_of(door).get(folder, session.call(door, list_folder, folder, name), str(target))
     return target

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from dataclasses import replace
 
+from ec2ddp.core.files.documents import read_cache
 from ec2ddp.core.files.listing import Listing, list_files
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.node.batch.run_folder import RunFolder
+from ec2ddp.node.batch.run_folder import FOLDER_FORMAT, RunFolder
 from ec2ddp.node.output.first_error import last_real_exception
+from ec2ddp.node.output.logbook import end_of
 
 # The script's exit status when it was told to end.
 TERMINATED = 143
-END_BYTES = 32_000
 
 
-def end_of(path: str) -> str:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        file.seek(max(0, os.path.getsize(path) - END_BYTES))
-        return file.read().decode(errors="replace")
-    return ""
+def is_format1(caller: Caller, path: str) -> bool:
+    version = read_cache(RunFolder(path).format, int) or 1
+    FOLDER_FORMAT.parse({"format": version}, path)
+    return version == 1
+
+
+def has_checkpoint(folder: RunFolder, checkpoint: str) -> bool:
+    return os.path.exists(os.path.join(folder.work, os.path.expanduser(checkpoint)))
 
 
 def describe(folder: RunFolder, filed: RunInfo) -> RunInfo | None:

@@ -11,6 +11,7 @@ from ec2ddp.core.files.documents import write_json, write_text
 from ec2ddp.core.files.listing import list_files, total_size
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.node.batch import format1
 from ec2ddp.node.batch.run_folder import FOLDER_FORMAT, BatchSpec, RunFolder
 from ec2ddp.node.saves.manifests import read_saves
 
@@ -75,7 +76,6 @@ def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
         other, root = RunFolder(f"{folder.workdir}/{origin}"), folder.node(0).root
         theirs, ours = other.node(0), root.run(origin)
         _link(theirs.saves, ours.saves)
-        # A run of the first release has its working folder, and nothing else.
         _link(theirs.folder if os.path.exists(theirs.plan) else other.path, ours.folder)
     return origin
 
@@ -83,7 +83,7 @@ def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
 def _has_save(folder: RunFolder, spec: BatchSpec) -> bool:
     if os.path.exists(folder.node(0).plan):
         return bool(read_saves(LocalFolder(folder.node(0).root.path), folder.id))
-    return os.path.exists(os.path.join(folder.work, os.path.expanduser(str(spec.job.checkpoint_path))))
+    return format1.has_checkpoint(folder, str(spec.job.checkpoint_path))
 
 
 def _link(target: str, path: str) -> None:

@@ -18,8 +18,8 @@ from ec2ddp.errors import NodeError
 from ec2ddp.node.agent.runner_calls import dial_runner
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.batch import format1
-from ec2ddp.node.batch.run_folder import BATCH_SPEC, FOLDER_FORMAT, BatchSpec, Notes, RunFolder
-from ec2ddp.node.output.logbook import start_of_tail
+from ec2ddp.node.batch.run_folder import BATCH_SPEC, BatchSpec, Notes, RunFolder
+from ec2ddp.node.output.logbook import end_of, start_of_tail
 from ec2ddp.node.runs import records
 
 # After this, the scheduler is left to end the run.
@@ -36,12 +36,6 @@ class FolderStatus(NamedTuple):
     awaited_s: float
 
 
-def is_of_first_release(caller: Caller, path: str) -> bool:
-    version = read_cache(RunFolder(path).format, int) or 1
-    FOLDER_FORMAT.parse({"format": version}, path)
-    return version == 1
-
-
 def report(caller: Caller, runs: list[RunInfo]) -> list[FolderStatus]:
     return [_report(caller, RunFolder(str(run.folder)), run) for run in runs]
 
@@ -50,7 +44,7 @@ def _report(caller: Caller, folder: RunFolder, filed: RunInfo) -> FolderStatus:
     names = set()
     with contextlib.suppress(FileNotFoundError):  # Listing also makes NFS look for files that it missed.
         names = {f"{folder.path}/{name}" for name in os.listdir(folder.path)}
-    if is_of_first_release(caller, folder.path):
+    if format1.is_format1(caller, folder.path):
         run = format1.describe(folder, filed)
     else:
         run = None if folder.resume_file in names else records.describe(folder.node(0))
@@ -121,5 +115,5 @@ def read_logs(caller: Caller, path: str, nodes: list[int], offsets: list[int], i
 
 def remarks(caller: Caller, path: str) -> str:
     """The last of what the scheduler, srun and the script itself have said."""
-    lines = format1.end_of(RunFolder(path).output).splitlines()
+    lines = end_of(RunFolder(path).output).splitlines()
     return "\n".join([line for line in lines if not line.startswith("[node")][-20:])

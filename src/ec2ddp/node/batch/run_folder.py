@@ -45,7 +45,7 @@ class Notes(NamedTuple):
 
 
 BATCH_SPEC = Format(BatchSpec, "Submit the job anew.")
-# In format 1, the batch script kept the run's state itself. `first_release` reads that.
+# Format 1 is not migrated, but read as it is by `format1`.
 FOLDER_FORMAT = Format(Document, "", dict)
 
 

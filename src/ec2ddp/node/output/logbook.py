@@ -103,3 +103,10 @@ def start_of_tail(path: str, count: int, rank: int | None) -> int:
             start, end = log.rfind(b"\n", 0, start - 1) + 1, start
             count -= rank is None or bool(of_rank(log[start:end], rank))
         return start
+
+
+def end_of(path: str, size: int = 32_000) -> str:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - size))
+        return file.read().decode(errors="replace")
+    return ""

@@ -14,7 +14,7 @@ from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.node.machine.scratch import MOUNT
-from ec2ddp.node.runs import records
+from ec2ddp.node.runs import format1, records
 from ec2ddp.node.runs.workspace import named_from_work, own_part, without_checkpoint, written
 
 
@@ -73,8 +73,8 @@ def output_parts(paths: RunPaths, with_checkpoint: bool, through_links: bool = T
     if not checkpoint:
         return parts
     live, to = paths.checkpoint(checkpoint), checkpoint_place(checkpoint)
-    if not with_checkpoint:  # A run of the first release has no saves, but a spare copy.
-        folder, saved = paths.kept, {} if os.path.exists(paths.known) else list_files(paths.kept)
+    if not with_checkpoint:
+        folder, saved = format1.kept_checkpoint(paths)
     else:
         folder, saved = os.path.dirname(live), {} if live.startswith(paths.work + "/") else list_path(live)
     aside = [

@@ -45,7 +45,7 @@ _INDEX = Format(_Index, "The node writes it anew.")
 
 
 def stored_files(store: Store, node: str, run_id: str) -> Listing:
-    """A copy that the first release made has no index, and is a folder."""
+    """The files of a node's copy, by its index if it has one."""
     key = copy_key(node, run_id)
     index = read_document(store, f"{key}/index.json", _INDEX)
     return index.files if index else store.listing(key)

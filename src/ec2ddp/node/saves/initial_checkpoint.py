@@ -1,4 +1,4 @@
-"""A checkpoint that is there before a run's first attempt: in its data, or from the first release."""
+"""Finds a checkpoint that is there before a run's first save: in its data, or left by an earlier run."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import os
 import shutil
 
 from ec2ddp.core.files.copying import copy_files, remove_files, require_space
-from ec2ddp.core.files.listing import list_files, list_path, total_size
+from ec2ddp.core.files.listing import list_path, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
+from ec2ddp.node.runs import format1
 from ec2ddp.node.saves.checkpoint_formats import is_complete
 
 
@@ -23,13 +24,10 @@ def gather(paths: RunPaths, plan: Plan) -> None:
         shutil.rmtree(live, ignore_errors=True)
         remove_files(folder, [name])
         return
-    # The first release kept no saves. Its runs have the checkpoint itself, and a spare copy of it.
     run = paths.root.run(plan.origin or paths.id)
     source = os.path.dirname(run.checkpoint(checkpoint))
     listing = {} if os.path.exists(run.known) else list_path(run.checkpoint(checkpoint))
-    is_torn = any(is_complete(f"{source}/{inner}") is False for inner in listing)
-    if (kept := list_files(run.kept)) and (is_torn or not listing):
-        source, listing = run.kept, kept
+    source, listing = format1.whole_checkpoint(run, source, listing, is_complete)
     if not listing:
         seed = paths.root.data_path(checkpoint)
         source, listing = os.path.dirname(seed), list_path(seed)

@@ -49,10 +49,10 @@ def test_the_command_imports_only_what_installing_it_brings():
 
 
 def test_the_architecture_page_has_the_layers_of_the_import_rules():
-    rules = re.search(r"^layers = \[(.*?)\]", (REPOSITORY / "pyproject.toml").read_text(), re.S | re.M)[1]
+    rules = re.findall(r"^layers = \[(.*?)\]", (REPOSITORY / "pyproject.toml").read_text(), re.S | re.M)
     page = (REPOSITORY / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     rows = [re.findall(r"`(\w+)", row.split("|")[1]) for row in page.splitlines() if row.startswith("| `")]
-    assert rows == [re.findall(r"\w+", layer) for layer in rules.strip().splitlines()]
+    assert rows == [re.findall(r"\w+", layer) for rule in rules for layer in rule.strip().splitlines()]
 
 
 def test_no_modules_and_no_folders_import_each_other_in_a_circle():
@@ -61,7 +61,8 @@ def test_no_modules_and_no_folders_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()
 
     def folder(module):
-        return module if graph.find_children(module) else module.rpartition(".")[0]
+        is_top = module.count(".") == 1  # Each of those is a layer of its own.
+        return module if is_top or graph.find_children(module) else module.rpartition(".")[0]
 
     folders = collections.defaultdict(set)
     for module, others in imports.items():

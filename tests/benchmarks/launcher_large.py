@@ -67,7 +67,7 @@ def watched(lab, *commands):
     for args in commands:
         process = lab.start_ec2ddp(*args, stdout=subprocess.DEVNULL)
         while process.poll() is None:
-            helpers = subprocess.getoutput("pgrep -f 'ec2ddp[.]node[.](runner[.]main|rpc[.]agent)'").split()
+            helpers = subprocess.getoutput("pgrep -f 'ec2ddp[.]node[.](runner[.]main|agent[.]main)'").split()
             ours, theirs = (
                 max(ours, peak_megabytes(process.pid)),
                 max([theirs, *map(peak_megabytes, helpers)]),
@@ -75,15 +75,6 @@ def watched(lab, *commands):
             time.sleep(0.2)
         assert process.returncode == 0, process.stderr.read()
     return time.perf_counter() - started, ours, theirs
-
-
-def plain_copies(lab, megabytes):
-    """The live and the spare copy on two nodes. A disk is itself slower for what does not fit its cache."""
-    copy = "cp --reflink=never --sparse=never"
-    script = f"head -c {megabytes}MB /dev/zero >a; for to in b c d; do {copy} a $to; done"
-    took = timed(lambda: lab.run(["sh", "-ec", script], timeout=600))
-    lab.run(["rm", *"abcd"])
-    return took
 
 
 def sizes(lab, arguments):
@@ -110,5 +101,3 @@ def sizes(lab, arguments):
         row(work, took[megabytes], "a tenth of it", took[megabytes // 10], at_most=10)
         row("its memory in the command", ours, "the limit", 150, at_most=1, unit="MB")
         row("its memory in a runner or agent", theirs, "the limit", 150, at_most=1, unit="MB")
-    took = medians({size: functools.partial(plain_copies, lab, size) for size in (500, 5000)}, 3)
-    row("its four copies by `cp`, as a control", took[5000], "a tenth of it", took[500])

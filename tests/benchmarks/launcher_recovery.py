@@ -1,9 +1,10 @@
-"""The benchmarks of an unattended cluster: how soon a job runs again, and what a night's notices cost it."""
+"""The benchmarks of recovery: how soon a job runs again, and what a night's notices cost it."""
 
 import hashlib
 import json
 import re
 import statistics
+import subprocess
 import sys
 import time
 
@@ -13,19 +14,25 @@ from tests.lab.ec2.clusters import status, up, work
 from tests.lab.harness import wait_until
 from tests.reading import copy_jobs
 
-JOB = ["exact.py", "--launcher", "direct", "--checkpoint", "ckpt", "--enqueue", "--", "shards"]
+JOB = ["exact.py", "--launcher", "direct", "--checkpoint", "ckpt", "--", "shards"]
 STEPS, STEP_S, NOTICE_EVERY_S = 2400, 0.5, 300
 
 
 class Night:
     """node1 is the one to go, so node0's log tells the whole story."""
 
-    def __init__(self, lab, *arguments):
+    def __init__(self, lab, *arguments, is_attached=False):
         lab.reset()
         lab.configure(boot_seconds=10, api_latency=0.1)
         lab.ec2ddp("account", "init", "--yes")
-        self.lab, self.head = lab, up(lab, "--nodes", 2, "--spot", "--unattended")["node0"]
-        self.run_id = lab.ec2ddp("train", *JOB, *arguments, cwd=copy_jobs(lab.home)).stdout.strip()
+        self.lab = lab
+        self.head = up(lab, "--nodes", 2, "--spot", *([] if is_attached else ["--unattended"]))["node0"]
+        if is_attached:
+            lab.start_ec2ddp("train", *JOB, *arguments, cwd=copy_jobs(lab.home), stdout=subprocess.DEVNULL)
+            self.run_id = wait_until(lambda: status(lab)["runs"])[0]["id"]
+        else:
+            started = lab.ec2ddp("train", "--enqueue", *JOB, *arguments, cwd=copy_jobs(lab.home))
+            self.run_id = started.stdout.strip()
         wait_until(lambda: self.times("starting from .* at"))
 
     def times(self, event):
@@ -52,15 +59,16 @@ def recovery(lab, arguments):
         lab.configure(boot_seconds=10, api_latency=0.1)
         return timed(lambda: lab.run([sys.executable, bare_up.__file__, "--nodes", 1]))
 
-    def after(notice, saving_s):
-        night = Night(lab, 10**6, "--pause", 1, "--on-term", saving_s)
+    def after(notice, saving_s, is_attached=False):
+        night = Night(lab, 10**6, "--pause", 1, "--on-term", saving_s, is_attached=is_attached)
         return statistics.median(night.strike(notice) for _ in range(3))
 
     launch = medians({"bare": bare}, 3)["bare"]
     reference = "a bare launch of one node"
-    row("A node's loss, until the job runs again", after(False, 0), reference, launch, at_most=1.5)
+    row("A node's loss, with a command attached", after(False, 0, True), reference, launch, at_most=1.5)
+    row("A node's loss, unattended", after(False, 0), reference, launch, at_most=1.5)
     row("A spot notice, from the end of a 15 s save", after(True, 15), reference, launch, at_most=0.5)
-    row("the same, where the job saves at once", after(True, 0), reference, launch, at_most=0.5)
+    row("A spot notice, where the job saves at once", after(True, 0), reference, launch, at_most=0.5)
 
 
 def goodput(lab, arguments):

@@ -32,7 +32,7 @@ from tests.reading import copy_jobs
 DEPLOY = """
 import sys, time, ec2ddp, ec2ddp.remote.over_fabric
 from pathlib import Path
-from ec2ddp.node import parallel
+from ec2ddp.core import parallel
 from ec2ddp.runs import deploying, project
 session, console = ec2ddp.connect().session, ec2ddp.Console(quiet=True)
 if sys.argv[1] == "connected":

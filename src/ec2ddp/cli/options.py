@@ -112,7 +112,7 @@ def _load(kind: type[Settings], offered: list[Field[Any]], given: dict[str, Any]
 
 
 class JobCommand(GroupedHelp):
-    """For commands that take a job: what follows `--` belongs to the script, whatever it is."""
+    """The parser of commands that take a job. What follows `--` belongs to the script, whatever it is."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -137,7 +137,7 @@ class JobCommand(GroupedHelp):
 
 
 class ResumeCommand(TyperCommand):
-    """What follows `--` takes the place of the script's arguments."""
+    """The parser of `resume`. What follows `--` takes the place of the script's arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:

@@ -36,7 +36,7 @@ class AllReduceResult:
 def check(
     session: Session, python: str | None, activate: str | None, workload: tuple[float, float] | None
 ) -> Iterator[Check]:
-    """`workload` is a model's megabytes and a step's milliseconds."""
+    """Run an all-reduce and judge it. `workload` is a model's megabytes and a step's milliseconds."""
     cluster = session.cluster
 
     def counters() -> Counters:
@@ -91,11 +91,12 @@ def judge_efa(
         share = result.gbit_per_s / line_rate
         detail = f"{result.gbit_per_s:.0f} Gbit/s is {share:.0%} of the line rate of {line_rate:g}"
         fix = "Drop NCCL_ and FI_ variables of your own. If it stays low, replace the nodes."
-        yield judged("efa bandwidth", [detail] * (share < LOW_SHARE_OF_LINE_RATE), "warning", detail, fix)
+        problems = [detail] if share < LOW_SHARE_OF_LINE_RATE else []
+        yield judged("efa bandwidth", problems, "warning", detail, fix)
 
 
 def _run(session: Session, python: str | None, activate: str | None) -> AllReduceResult | str:
-    """The result, or why there is none."""
+    """Run the all-reduce, and return its result or why there is none."""
     printed: list[bytes] = []
 
     class Collector(Console):
@@ -104,9 +105,8 @@ def _run(session: Session, python: str | None, activate: str | None) -> AllReduc
 
     folder, console = str(bundled.infra("doctor")), Collector(quiet=True)
     job = Job("all_reduce.py", project=folder, launcher="direct", hang_timeout=SILENCE)
-    job = replace(
-        job, python=python, activate=activate, args=[str(EFA_MEGABYTES)] * bool(session.cluster.efas)
-    )
+    args = [str(EFA_MEGABYTES)] if session.cluster.efas else []
+    job = replace(job, python=python, activate=activate, args=args)
     [run_id] = starting.start(session, job, console, is_kept=False)
     nodes = session.cluster.nodes
     run = LogReader(session, run_id, console, [node.name for node in nodes]).follow()

@@ -1,4 +1,4 @@
-"""Removing a cluster, and never losing work unseen."""
+"""Removing a cluster, after naming or fetching the work that would be lost with it."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -140,9 +140,8 @@ def finish(session: Session, provider: Provider, target: Target, to: Path, conso
     except BaseException as error:
         if session.cluster.state != "empty":
             try:
-                kept = provider.pause() + (
-                    "." if target.name == Target.name else f" (with --name {target.name})."
-                )
+                name_hint = "" if target.name == Target.name else f" (with --name {target.name})"
+                kept = f"{provider.pause()}{name_hint}."
             except Ec2ddpError as refusal:
                 kept = (
                     f"the cluster is kept. It could not be stopped, and bills until its limits end: {refusal}"

@@ -50,7 +50,7 @@ def regions_of(target: Target, spec: ClusterSpec) -> list[str]:
 
 
 def estimate(spec: ClusterSpec, target: Target = DEFAULT_TARGET, offline: bool = False) -> Estimate:
-    """What a cluster would cost for each hour. An unknown price is None, and so is any sum with it.
+    """Estimate a cluster's cost per hour. An unknown price is None, and so is any sum with it.
 
     Of several regions, and of the types that `gpus` stands for, it is the cheapest.
     """
@@ -138,7 +138,7 @@ def refresh_prices(target: Target, region: str) -> tuple[int, str]:
 def rank_gpus(
     spec: ClusterSpec, target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, offline: bool = False
 ) -> list[prices.Offer]:
-    """The table's GPU types in the target's regions, the cheapest GPU-hour first.
+    """List the table's GPU types in the target's regions, the cheapest GPU-hour first.
 
     `spec.gpus` narrows them down, and `spec.spot` ranks them by the spot market.
     """

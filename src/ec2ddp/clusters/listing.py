@@ -13,7 +13,7 @@ from ec2ddp.settings.cluster import DEFAULT_TARGET, FALLBACK_REGION, Target
 def ls(
     target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, all_regions: bool = False
 ) -> list[Cluster]:
-    """Everyone's clusters in the target's region, and in the regions that this machine has used."""
+    """List everyone's clusters in the target's region, and in the regions that this machine has used."""
     adopted, used = [], set()
     for name in state.cluster_names():
         try:

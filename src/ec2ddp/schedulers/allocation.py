@@ -42,7 +42,7 @@ def current() -> Allocation | None:
 
 
 def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, name: str = "default") -> int:
-    """Returns the exit status: of the first run that failed, if it is a sweep."""
+    """Run a job in the allocation. Returns its exit status, or that of a sweep's first failed run."""
 
     nodes = 1 if job.head_only else allocation.nodes
     resources = replace(config.load(Resources, {}), login=None, nodes=nodes, requeue=False, walltime=None)

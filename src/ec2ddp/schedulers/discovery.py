@@ -16,12 +16,14 @@ def named(name: str, slurm_cluster: str | None = None) -> Scheduler:
 
 
 def discover(login: Login, wanted: str | None) -> Scheduler:
-    """Slurm comes first because it ships a qsub of its own. `pbs` on a Torque server means Torque."""
+    """Find the login node's scheduler.
+
+    Slurm comes first because it ships a qsub of its own. `pbs` on a Torque server means Torque.
+    """
     # Where both are installed, Slurm's client may be one that was never set up.
     is_usable = "" if wanted else "{ ! type qsub || sinfo -h; } &>/dev/null && "
-    probe = f"{is_usable}type -P sbatch; type -P qsub; " + (
-        "" if wanted == "slurm" else "qstat --version </dev/null 2>&1; "
-    )
+    probe = f"{is_usable}type -P sbatch; type -P qsub; "
+    probe += "" if wanted == "slurm" else "qstat --version </dev/null 2>&1; "
     lines = login.run(probe + "exit 0", "Its shell does not work.").splitlines()
     programs = {line.rpartition("/")[2] for line in lines}
     if wanted in (None, "slurm") and "sbatch" in programs:

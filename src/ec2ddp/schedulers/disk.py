@@ -26,10 +26,10 @@ from ec2ddp.schedulers.software import finding_python
 
 
 @dataclass(frozen=True)
-class _Site(Cluster):
+class _SharedDiskCluster(Cluster):
     @property
     def folder(self) -> Path:
-        """For caches. It is no cluster's, since `train` and `down` would then take the name for one."""
+        """The folder for caches. It is no cluster's, since `train` and `down` would take the name for one."""
         return state.home() / "batch" / ".caches" / self.provider
 
 
@@ -44,10 +44,10 @@ class Disk(AsSubprocess):
     def session(self, name: str, roots: Sequence[str]) -> Session:
         hosts = tuple(Host(f"node{rank}", "127.0.0.1", root) for rank, root in enumerate(roots))
         key = hashlib.sha256(f"{self.login.host} {self._root}".encode()).hexdigest()[:12]
-        return Session(_Site(name, key, hosts), transport=self)
+        return Session(_SharedDiskCluster(name, key, hosts), transport=self)
 
     def start_agent(self, host: Host) -> Agent:
-        return _Visit(self, host.root)
+        return _NodeAgent(self, host.root)
 
     @contextlib.contextmanager
     def talking(self, root: str | None = None) -> Iterator[Wire]:
@@ -75,7 +75,7 @@ class Disk(AsSubprocess):
             agent.close()
 
 
-class _Visit(Agent):
+class _NodeAgent(Agent):
     def __init__(self, disk: Disk, root: str) -> None:
         self._disk, self._root = disk, root
 
@@ -83,13 +83,12 @@ class _Visit(Agent):
         return self._disk.talking(self._root)
 
     def close(self) -> None:
-        """The agent is the disk's."""
+        """Do nothing, for the disk owns the agent."""
 
 
 def session_of(run: RunInfo) -> Session:
-    """Its hosts are the run's nodes."""
+    """Return a session whose hosts are the run's nodes, as their folders on the shared disk."""
     job = batch(run)
     disk = Disk(Login(job.login), posixpath.dirname(job.folder), job.activation)
-    return disk.session(
-        run.cluster, [RunFolder(job.folder).node(rank).root.path for rank in range(run.nodes)]
-    )
+    roots = [RunFolder(job.folder).node(rank).root.path for rank in range(run.nodes)]
+    return disk.session(run.cluster, roots)

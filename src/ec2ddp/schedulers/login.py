@@ -21,13 +21,13 @@ _SSH_FAILED = 255
 
 
 def quote_path(path: str) -> str:
-    """Shell text for a path in which a leading ~ is the home folder on the cluster."""
+    """Return shell text for a path in which a leading ~ is the home folder on the cluster."""
     return f'"$HOME"/{shell.quote(path[2:])}' if path.startswith("~/") else shell.quote(path)
 
 
 @functools.cache
 def _ssh_options(host: str) -> dict[str, object]:
-    """One connection serves this whole process, unless the user has a ControlMaster of their own."""
+    """Return options that share one connection in this process, unless the user has a ControlMaster."""
     if not shutil.which("ssh"):
         raise Ec2ddpError("--login needs ssh on this machine. Install it.")
     if b"\ncontrolpath " in _ask_ssh(host, "-G"):
@@ -51,8 +51,9 @@ def _ask_ssh(host: str, *flags: str) -> bytes:
 
 
 class Login:
+    """A shell on the login node. `hidden` variables are withheld, for sbatch stores its environment."""
+
     def __init__(self, host: str | None, hidden: Container[str] = ()) -> None:
-        """`hidden` names variables to withhold: sbatch stores its whole environment with the job."""
         self.host, self.label = host, host or "this machine"
         self._env = {name: value for name, value in os.environ.items() if name not in hidden}
 
@@ -71,7 +72,7 @@ class Login:
         on_line: Callable[[str], object] = str,
         wait_s: float = COMMAND_WAIT_S,
     ) -> str:
-        """The output of a bash script. If it fails, the error is `failure` and what the script said."""
+        """Run a bash script and return its output. If it fails, the error is `failure` and what it said."""
         # Profiles put sbatch on PATH. One may also go over to another shell, which then reads this line.
         marked = openssh.bash(f"printf %s {shell.quote(_START.decode())}\n{script}")
         argv = self.command(["bash", "-ls" if self.host else "-s"])

@@ -84,7 +84,7 @@ class Pbs:
         return job_id[0], None
 
     def own_jobs(self, login: Login, job_ids: Sequence[str]) -> list[QueuedJob]:
-        """A whole id leads to its own server."""
+        """List jobs by their whole ids, which lead qstat to each one's own server."""
         ask = f"qstat -f {shell.join(job_ids)}; [[ $? =~ ^(0|{_UNKNOWN_JOB}|{_FINISHED_JOB})$ ]]"
         return to_jobs(parse_text(login.run(ask, _NO_ANSWER)))
 
@@ -111,7 +111,7 @@ class Pbs:
         return to_nodes(self._records(login, "pbsnodes -a -v"))
 
     def _records(self, login: Login, command: str, operand: str = "", failure: str = _NO_ANSWER) -> Records:
-        """JSON or XML if possible. Old servers lack them, and one job's odd variable can break either."""
+        """Ask for JSON or XML, and else for text: old servers lack both, and an odd variable breaks them."""
         flag, parse = ("-x", parse_xml) if self.name == "torque" else ("-F json", parse_json)
         operand = operand and shell.quote(operand)
         try:
@@ -157,7 +157,7 @@ def parse_xml(text: str) -> Records:
 
 
 def parse_text(text: str) -> Records:
-    """A heading, then indented `key = value` lines, of which long ones continue after a tab."""
+    """Parse records of a heading and indented `key = value` lines. Long ones continue after a tab."""
     records: Records = {}
     attributes: dict[str, str] = {}
     for line in text.replace("\n\t", "").splitlines():
@@ -203,7 +203,7 @@ def to_nodes(records: Records) -> list[Node]:
 
 
 def to_torque_nodes(records: Records, jobs: Records) -> list[Node]:
-    """Torque lists a node's taken CPUs as `0-3,6/JOB`, and a job's GPUs as `HOST-gpu/0+...`."""
+    """Read Torque's nodes. It lists taken CPUs as `0-3,6/JOB`, and a job's GPUs as `HOST-gpu/0+...`."""
     gpus_taken = collections.Counter[str]()
     for job in jobs.values():
         if job.get("job_state") in _STATES:

@@ -9,7 +9,7 @@ from ec2ddp.errors import DamagedError
 
 
 def _as_run(old: Document) -> Document:
-    """Format 1 had a shape of its own, in which `name` was the cluster's."""
+    """Convert a record of format 1, in which `name` was the cluster's."""
     named = {"name": old["job_name"], "cluster": old["name"], "created": old["submitted"]}
     return {**old, **named, "state": "queued", "batch": old}
 
@@ -27,7 +27,7 @@ def save(run: RunInfo) -> None:
 
 
 def recorded(name: str, on_damage: Callable[[str], None] | None = None) -> list[RunInfo]:
-    """Oldest first. A damaged record raises, unless there is someone to tell."""
+    """List the runs submitted under a name, oldest first. A damaged one raises, or goes to `on_damage`."""
     found = []
     for path in (state.home() / "batch").glob(f"{name}/*.json"):
         try:

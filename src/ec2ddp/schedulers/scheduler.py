@@ -36,7 +36,7 @@ class Queue:
 
 @dataclass(frozen=True)
 class Node:
-    """A node that takes no jobs has nothing free."""
+    """A compute node. One that takes no jobs has nothing free."""
 
     name: str
     state: str
@@ -51,21 +51,21 @@ class Scheduler(Protocol):
     def name(self) -> str: ...
 
     def as_directed(self, resources: Resources) -> Resources:
-        """With the numbers of nodes and GPUs that its raw directives ask for."""
+        """Return the resources with the numbers of nodes and GPUs that their raw directives ask for."""
 
     def directives(self, run: RunInfo, resources: Resources) -> list[str]:
-        """Of ec2ddp's own, those that no raw directive replaces or rules out, and then the raw ones."""
+        """List ec2ddp's own directives that no raw one replaces or rules out, and then the raw ones."""
 
     def submit(self, login: Login, folder: str) -> tuple[str, str | None]:
         """Queue the job.sh in a folder. Returns the job's id, and which Slurm cluster has it."""
 
     def own_jobs(self, login: Login, job_ids: Sequence[str]) -> list[QueuedJob]:
-        """In one call, at least those of these that have not yet ended."""
+        """List, in one call, at least those of these jobs that have not yet ended."""
 
     def cancel(self, login: Login, job_ids: Sequence[str]) -> None: ...
 
     def jobs(self, login: Login, user: str | None) -> list[QueuedJob]:
-        """Those that have not yet ended."""
+        """List the jobs that have not yet ended: one user's, or everyone's."""
 
     def details(self, login: Login, job_id: str) -> dict[str, str]: ...
 

@@ -1,4 +1,4 @@
-"""A run becomes a batch script: the scheduler's directives, the job as data, and the line that starts it."""
+"""Writing a run's batch script: the scheduler's directives, the job as data, and the line that starts it."""
 
 import json
 import re
@@ -85,7 +85,7 @@ def order_of(
 
 
 def _container_flags(resources: Resources) -> list[str]:
-    """Pyxis would put the batch script itself in the container, so its directives are for srun."""
+    """Turn Pyxis directives into srun's flags. As directives they would contain the batch script too."""
     flags = [
         word
         for one in resources.directive
@@ -102,7 +102,7 @@ def _container_flags(resources: Resources) -> list[str]:
 
 
 def build(order: BatchSpec, directives: list[str], workdir: str, code: str, python: str | None) -> str:
-    """`code` is the folder that holds ec2ddp's package, and `python` the interpreter to try first."""
+    """Write the batch script. `code` holds ec2ddp's package, and `python` is the interpreter to try first."""
     assert order.about.batch
     job = order.about.batch
     shown = replace(order, about=replace(order.about, created=0, batch=replace(job, activation=None)))
@@ -114,7 +114,7 @@ def build(order: BatchSpec, directives: list[str], workdir: str, code: str, pyth
         "",
         f"run={quote_path(str(PurePosixPath(workdir, order.about.id)))}",
         f"ec2ddp={quote_path(code)}",
-        *["PATH=${PBS_O_PATH:-$PATH}"] * (job.scheduler != "slurm" and not job.in_allocation),
+        *([] if job.scheduler == "slurm" or job.in_allocation else ["PATH=${PBS_O_PATH:-$PATH}"]),
         *finding_python(job.activation, python),
         "",
         "# This starts a runner on each node, and each of those its node's part of the job below.",

@@ -142,7 +142,7 @@ class Slurm:
 
 
 def fewest_gpus(login: Login, job_id: str) -> int:
-    """How many GPUs a running job has on every one of its nodes."""
+    """Return how many GPUs a running job has on every one of its nodes."""
     ask = shell.join(["scontrol", "--details", "show", "job", job_id])
     text = login.run(ask, f"Slurm knows no job {job_id}. Unset SLURM_JOB_ID if it has ended.")
     return min(map(_gpus, re.findall(r"^ +Nodes=.* GRES=(\S*)", text, re.MULTILINE)), default=0)
@@ -183,7 +183,7 @@ def parse_nodes(text: str) -> list[Node]:
 
 
 def expand_hosts(text: str) -> tuple[str, ...]:
-    """`a,b[08-09]` is a, b08 and b09."""
+    """Expand a list of nodes: `a,b[08-09]` is a, b08 and b09."""
     if text in ("", "(null)", "n/a"):
         return ()
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
@@ -195,7 +195,7 @@ def expand_hosts(text: str) -> tuple[str, ...]:
 
 
 def _gpus(gres: str) -> int:
-    """In `gpu:a100:2(S:0-1),gpu:(null):1(IDX:0)`, say."""
+    """Count the GPUs in a text such as `gpu:a100:2(S:0-1),gpu:(null):1(IDX:0)`."""
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^,]*:)?(\d+)(?=,|$)", re.sub(r"\(.*?\)", "", gres))))
 
 

@@ -66,7 +66,7 @@ def choose(job: Job, resources: Resources) -> Software:
 
 
 def finding_python(activation: str | None, preferred: str | None = None) -> list[str]:
-    """Shell text that sets $python to one that runs ec2ddp's code, and $environment to the activation."""
+    """Return shell text that sets $python to one that runs ec2ddp, and $environment to the activation."""
     first = f"{shell.quote(preferred)} " if preferred else ""
     return [
         f"environment={shell.quote(activation or '')}",
@@ -81,7 +81,7 @@ def finding_python(activation: str | None, preferred: str | None = None) -> list
 
 
 def environment_name(path: Path) -> str:
-    """The name in an environment.yml, or else its folder's."""
+    """Return the name in an environment.yml, or else its folder's."""
     import yaml
 
     try:
@@ -148,6 +148,6 @@ def _load_modules(resources: Resources, needed: bool = False) -> list[str]:
 
 
 def _default_python(resources: Resources) -> str:
-    """ec2ddp's own interpreter if it has PyTorch, unless the user has activated an environment."""
+    """Return ec2ddp's interpreter if it has PyTorch, unless the user has activated an environment."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_DEFAULT_ENV", "base") != "base"
     return "python3" if resources.login or active or not importlib.util.find_spec("torch") else sys.executable

@@ -30,7 +30,7 @@ _DESTINATION = re.compile(r"(?:\w[\w.@-]*@)?\w[\w.-]*(?::(\d{1,5}))?", re.ASCII)
 
 
 def parse_hosts(listed: Sequence[str]) -> list[str]:
-    """`user@host:port` entries. A user that is named carries over to the hosts after it."""
+    """Parse `user@host:port` entries. A user that is named carries over to the hosts after it."""
     destinations, user = [], ""
     for entry in listed:
         match = _DESTINATION.fullmatch(entry)
@@ -44,8 +44,8 @@ def parse_hosts(listed: Sequence[str]) -> list[str]:
     return destinations
 
 
-class Adopting:
-    """Local state is the record, for there is nobody else to ask."""
+class AdoptedProvider:
+    """A provider of hosts that exist already. Local state is its record, for there is nobody to ask."""
 
     owns_state = True
 
@@ -100,7 +100,7 @@ class Adopting:
         return session.cluster
 
 
-class Local(Adopting):
+class Local(AdoptedProvider):
     removes_disks = True
 
     def propose(self, spec: ClusterSpec) -> Change:
@@ -119,7 +119,7 @@ class Local(Adopting):
         return [f"folder {host.root}" for host in hosts if Path(host.root).exists()]
 
 
-class Hosts(Adopting):
+class Hosts(AdoptedProvider):
     removes_disks = False
 
     def propose(self, spec: ClusterSpec) -> Change:

@@ -34,7 +34,7 @@ def load(name: str) -> Cluster | None:
 
 
 def changing(name: str) -> IO[str]:
-    """A lock to hold, in a `with`, while a command creates, changes or removes the cluster."""
+    """Take the lock to hold, in a `with`, while a command creates, changes or removes the cluster."""
     if not (lock := locks.acquire(str(state.home() / "locks" / f"{name}.lock"), LOCK_WAIT_S)):
         raise Ec2ddpError(f"Another ec2ddp command is changing {name!r}. Wait for it to end.")
     return lock

@@ -58,7 +58,7 @@ class AccountChange:
 
 
 def node_profile(bucket: str) -> str:
-    """The name of the role, and of the instance profile, with which nodes reach a bucket."""
+    """Return the name of the role, and of the instance profile, with which nodes reach a bucket."""
     return f"ec2ddp-store-{hashlib.sha256(bucket.encode()).hexdigest()[:8]}"
 
 
@@ -78,7 +78,7 @@ def check_bucket_name(name: str) -> None:
 
 @explained()
 def require_store(aws: Aws, bucket: str, own_profile: bool, console: Console) -> str:
-    """The bucket's region, if nodes can use it. With a profile of the user's own, any account may own it."""
+    """Return the bucket's region if nodes can use it. With `own_profile`, any account may own it."""
     advice = f"`ec2ddp account init --bucket {bucket}`"
     region = _region_of(aws, bucket, any_owner=own_profile)
     if not region:
@@ -99,9 +99,9 @@ def require_store(aws: Aws, bucket: str, own_profile: bool, console: Console) ->
 def init(
     aws: Aws, bucket: str | None, tags: Mapping[str, str], console: Console, dry_run: bool
 ) -> AccountChange:
-    """Only what is missing is made, so a repeat completes an interrupted one."""
+    """Make what is missing of the bucket and the roles, so that a repeat completes an interrupted call."""
     with _explained():
-        found = _Found(aws, bucket)
+        found = _BucketSetup(aws, bucket)
         steps = (
             _bucket_steps(found, tags)
             + _role_steps(found, tags)
@@ -116,9 +116,9 @@ def init(
 
 def remove(aws: Aws, bucket: str | None, console: Console, dry_run: bool) -> AccountChange:
     with _explained():
-        found = _Found(aws, bucket)
+        found = _BucketSetup(aws, bucket)
         regions = (aws.region, found.region)
-        own = found.role.removal([POLICY_NAME], regions)
+        own = found.role.steps_to_remove([POLICY_NAME], regions)
         # The right to pass a role goes before the role, whose name could be used again.
         steps = supervisor_removal(aws, found.role.name, regions) + own
         # The role goes first: it must not outlast its bucket, whose name anybody may then take.
@@ -132,7 +132,7 @@ def remove(aws: Aws, bucket: str | None, console: Console, dry_run: bool) -> Acc
         return _carry_out(found, steps, console, dry_run, making=False)
 
 
-class _Found:
+class _BucketSetup:
     """What the account has for one bucket."""
 
     def __init__(self, aws: Aws, bucket: str | None) -> None:
@@ -150,7 +150,7 @@ class _Found:
         return look(call, absent, **self.at) if self.exists else {}
 
 
-def _bucket_steps(found: _Found, tags: Mapping[str, str]) -> list[Step]:
+def _bucket_steps(found: _BucketSetup, tags: Mapping[str, str]) -> list[Step]:
     if not found.manages_bucket:
         return []
     s3, steps = found.s3, []
@@ -176,18 +176,18 @@ def _bucket_steps(found: _Found, tags: Mapping[str, str]) -> list[Step]:
     return steps
 
 
-def _role_steps(found: _Found, tags: Mapping[str, str]) -> list[Step]:
+def _role_steps(found: _BucketSetup, tags: Mapping[str, str]) -> list[Step]:
     arn = f"arn:{found.s3.meta.partition}:s3:::{found.bucket}"
     document = policy(
         {"Action": ["s3:ListBucket"], "Resource": arn}, {"Action": OBJECT_ACTIONS, "Resource": f"{arn}/*"}
     )
     grant = Grant(POLICY_NAME, f"list, read, write and delete the objects of {found.bucket}", document)
-    return found.role.making(
+    return found.role.steps_to_make(
         found.bucket, f"Lets ec2ddp's nodes use the bucket {found.bucket}", [grant], tags
     )
 
 
-def _require_empty(found: _Found) -> None:
+def _require_empty(found: _BucketSetup) -> None:
     # Versions, because S3 also refuses to delete a bucket that holds only old ones.
     listing = found.s3.list_object_versions(**found.at, MaxKeys=1)
     if entries := listing.get("Versions", []) + listing.get("DeleteMarkers", []):
@@ -206,7 +206,7 @@ def _require_empty(found: _Found) -> None:
 
 
 def _carry_out(
-    found: _Found, steps: list[Step], console: Console, dry_run: bool, making: bool
+    found: _BucketSetup, steps: list[Step], console: Console, dry_run: bool, making: bool
 ) -> AccountChange:
     changes = [step.text for step in steps]
     if steps:
@@ -222,7 +222,7 @@ def _carry_out(
 
 
 def _region_of(aws: Aws, bucket: str, any_owner: bool = False) -> str | None:
-    """None if there is no such bucket."""
+    """Return the bucket's region, or None if there is no such bucket."""
     owner = {} if any_owner else {"ExpectedBucketOwner": aws.caller[0]}
     try:
         reply = aws.client("s3").head_bucket(Bucket=bucket, **owner)

@@ -29,7 +29,7 @@ class NoAddressError(Ec2ddpError):
 def give_addresses(
     aws: Aws, label: Label, tags: Mapping[str, str], running: list[Instance], console: Console
 ) -> list[Instance]:
-    """An ordinary address comes first, because it has no quota and ends with its instance."""
+    """Give each node a public address: an ordinary one if possible, since only Elastic IPs have a quota."""
     if not _without_address(running):
         return running
     if all(_ask_for_ordinary(aws, instance) for instance in _without_address(running)):
@@ -106,7 +106,7 @@ def release(aws: Aws, address: Mapping[str, Any]) -> None:
 
 
 def release_those_of(aws: Aws, label: Label, ending: Sequence[Instance]) -> None:
-    """And those that no instance has. What cannot be released now is left for `down`."""
+    """Release the Elastic IPs of these instances, and unused ones. What fails now is left for `down`."""
     cards = {None, *(instance.interface for instance in ending)}
     with contextlib.suppress(ClientError):
         for address in aws.listed("describe_addresses", "Addresses", Filters=label.filters):

@@ -84,7 +84,7 @@ class Aws:
             return self._clients[key]
 
     def in_region(self, region: str) -> Aws:
-        """It shares this one's credentials and loaded models."""
+        """Return a copy for another region, which shares this one's credentials and loaded models."""
         other = copy.copy(self)
         other.region = region
         return other
@@ -104,7 +104,7 @@ class Aws:
         return identity["Account"], owner_of(identity["Arn"], _login())
 
     def listed(self, operation: str, key: str, region: str | None = None, **arguments: Any) -> list[Any]:
-        """Every page of a Describe call."""
+        """Return the items on every page of a Describe call."""
         client = self.client("ec2", region)
         if not client.can_paginate(operation):
             return list(getattr(client, operation)(**arguments)[key])
@@ -126,7 +126,7 @@ def _login() -> str:
 
 
 def owner_of(arn: str, login: str) -> str:
-    """The login name tells apart people who share one key or role."""
+    """Name the owner of a caller's clusters. The login name tells apart people who share a key or role."""
     kind, *path = arn.rpartition(":")[2].split("/")
     # A role's session name is new each time, unless single sign-on has put the person's name there.
     is_role = kind == "assumed-role" and not path[0].startswith("AWSReservedSSO_") and "@" not in path[-1]
@@ -205,7 +205,7 @@ def explain(error: failures.ClientError | failures.BotoCoreError) -> Ec2ddpError
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Around, or as a decorator on, everything that the rest of ec2ddp calls."""
+    """Turn AWS's errors into plain ones. It wraps everything that the rest of ec2ddp calls."""
     try:
         yield
     except (failures.ClientError, failures.BotoCoreError) as error:

@@ -39,7 +39,7 @@ class Image:
 
 
 def zones_offering(aws: Aws, names: Collection[str]) -> dict[str, set[str]]:
-    """Only this shows that a type can be launched. Price lists still carry retired ones."""
+    """Return the zones that can launch each type. Price lists cannot say, for they carry retired types."""
     arguments = {"LocationType": "availability-zone", "Filters": filters(instance_type=names)}
     zones: dict[str, set[str]] = {}
     for offering in aws.listed(
@@ -88,7 +88,7 @@ def _instance_type(described: Mapping[str, Any]) -> InstanceType:
 
 
 def gpu_types(aws: Aws) -> list[GpuType]:
-    """The region's types with whole NVIDIA GPUs."""
+    """List the region's types with whole NVIDIA GPUs."""
     found = aws.listed(
         "describe_instance_types", "InstanceTypes", Filters=filters(instance_type=["g*", "p*"])
     )
@@ -101,20 +101,20 @@ def gpu_types(aws: Aws) -> list[GpuType]:
 
 
 def types_with(places: Sequence[Aws], wishes: Sequence[str]) -> list[str]:
-    """The table knows types that these regions lack, and AWS those that are newer than the table."""
+    """List the types that have the wanted GPUs, from both the table and AWS, since each lacks some."""
     answers = parallel.attempt_each(explained()(gpu_types), places)
     listed = [one for answer in answers if isinstance(answer, list) for one in answer]
     return [one.instance_type for one in gpus.expand(wishes, [*gpus.in_table(), *listed])]
 
 
 def newest_first(image: Mapping[str, Any]) -> tuple[list[int], str]:
-    """A sort key. Old PyTorch lines are rebuilt too, so the version counts before the date."""
+    """Return an image's sort key. Old PyTorch lines are rebuilt too, so version counts before date."""
     version = re.search(r"PyTorch (\d+(?:\.\d+)*)", image["Name"])
     return [int(part) for part in version[1].split(".")] if version else [], image["CreationDate"]
 
 
 def find_images(aws: Aws, family: ImageFamily) -> dict[str, Image]:
-    """The family's newest image for each architecture."""
+    """Return the family's newest image for each architecture."""
     wanted = filters(name=family.name, state="available")
     found = aws.listed(
         "describe_images",

@@ -179,7 +179,7 @@ class Ec2Change:
         return [ensure(label.resource_name), ensure(network.door_group_name(label))]
 
     def _launch_nodes(self, groups: list[str]) -> None:
-        """Each type in each zone, until one takes all of the nodes."""
+        """Try each type in each zone, until one takes all of the nodes."""
         p, tried = self._proposal, []
         # A command that was killed may have launched where the record says, so that place comes first.
         last = (self._before.instance_type, self._before.subnet) if self._before else None
@@ -250,7 +250,7 @@ class Ec2Change:
         state.forget(self._label.name)
 
     def _undo_additions(self) -> None:
-        """What was there before stays, with its disks."""
+        """Undo what this change has added or started. What was there before stays, with its disks."""
         if not (p := self._proposal).changes_anything:
             return
         self._console.say("Undoing what was changed")

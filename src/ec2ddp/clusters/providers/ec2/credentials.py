@@ -2,7 +2,7 @@
 
 
 def has_aws_credentials(profile: str | None) -> bool:
-    """Broken ones count, so that the call which needs them says what is wrong."""
+    """Say whether credentials are set up. Broken ones count, so that the call that uses them says why."""
     import botocore.exceptions
     import botocore.session
 

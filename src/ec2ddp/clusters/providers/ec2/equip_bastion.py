@@ -56,7 +56,7 @@ def _arn(aws: Aws, instance_id: str | None) -> str:
 def tag_for_door(
     aws: Aws, label: Label, record: Record, members: Sequence[Instance], others: Sequence[str]
 ) -> None:
-    """All clusters share the role, which may touch only what bears its own bastion's ARN."""
+    """Tag the cluster's resources with its bastion's ARN, which lets the shared role touch them."""
     door = next(instance for instance in members if instance.host.name == BASTION)
     groups = aws.listed("describe_placement_groups", "PlacementGroups", Filters=label.filters)
     ids = [*others, *(group["GroupId"] for group in groups), *(instance.id for instance in members)]

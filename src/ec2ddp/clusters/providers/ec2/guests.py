@@ -37,7 +37,7 @@ def rule_mark(guest: Guest) -> str:
     return f"ec2ddp guest {guest.fingerprint}"
 
 
-def enter(aws: Aws, door: Mapping[str, Any], guest: Guest) -> None:
+def add(aws: Aws, door: Mapping[str, Any], guest: Guest) -> None:
     keys = [one and one.key for one in _places(door)]
     if guest.key not in keys and None not in keys:
         raise UsageError(f"A cluster has at most {MAX_GUESTS} guests. `ec2ddp share --revoke` makes room.")
@@ -45,7 +45,7 @@ def enter(aws: Aws, door: Mapping[str, Any], guest: Guest) -> None:
     _write(aws, door, place, ",".join([*guest.key.split(), guest.comment]))
 
 
-def strike(aws: Aws, door: Mapping[str, Any], guest: Guest) -> None:
+def remove(aws: Aws, door: Mapping[str, Any], guest: Guest) -> None:
     with contextlib.suppress(ValueError):
         _write(aws, door, _places(door).index(guest), "")
 

@@ -115,7 +115,10 @@ def run_request(label: Label, launch: Launch, groups: list[str], token: str) -> 
 
 
 def _interfaces(record: Record, groups: list[str], efa: bool) -> list[dict[str, Any]]:
-    """Only the first card carries IP. Where a type has one card more than adapters, that is a plain one."""
+    """Describe a launch's network interfaces.
+
+    Only the first card carries IP. Where a type has one card more than adapters, that is a plain one.
+    """
     common = {"SubnetId": record.subnet, "Groups": groups, "DeleteOnTermination": True}
     first = {
         "DeviceIndex": 0,
@@ -234,7 +237,7 @@ def require_alive(instances: Sequence[Instance]) -> None:
 def wait_for_state(
     aws: Aws, ids: Collection[str], state: str, console: Console, only: str | None = None
 ) -> list[Instance]:
-    """Returns them all once they are in the state, or once the host named `only` is."""
+    """Wait until all instances, or the host named `only`, are in the state. Returns them all."""
     began = told = time.monotonic()
     while True:
         instances = refreshed(aws, ids)
@@ -273,7 +276,7 @@ def start(aws: Aws, ids: Sequence[str], console: Console) -> None:
 def wait_for_door(
     aws: Aws, ids: Collection[str], door_name: str, door_group: str, console: Console, cards: int = 1
 ) -> list[Instance]:
-    """Returns them all once the door is running, and takes SSH."""
+    """Wait until the door is running, and open it to SSH. Returns all of the instances."""
     found = wait_for_state(aws, ids, "running", console, only=door_name)
     if not (door := next((instance for instance in found if instance.host.name == door_name), None)):
         raise TryLaterError(f"AWS lists no instance with the tags of {door_name}. Try again.")

@@ -39,7 +39,7 @@ def require_ours(label: Label, key_pair: Mapping[str, Any]) -> None:
 
 
 def write_record(aws: Aws, key_pair_id: str, record: Record, before: Record | None = None) -> None:
-    """With `before`, only what has changed since: all that a supervisor's role may write."""
+    """Write the record as tags. With `before`, only what has changed: all that a supervisor may write."""
     tags = {key: text for key, text in record.tags().items() if not before or before.tags()[key] != text}
     if tags:
         eventually(lambda: aws.ec2.create_tags(Resources=[key_pair_id], Tags=as_tags(tags)))

@@ -1,4 +1,4 @@
-"""Pure: when a cluster's time to live and its budget end, and how that is put to the user."""
+"""Working out when a cluster's time to live and its budget end, and putting that to the user."""
 
 import time
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class BudgetSpentError(Ec2ddpError):
 
 
 def with_deadline(record: Record, now: float) -> Record:
-    """The earlier of the time to live and the moment at which the budget is spent."""
+    """Set the deadline to the end of the time to live or of the budget, whichever is earlier."""
     if record.budget is None:
         return replace(record, deadline=record.expires)
     rate = full_rate(record, worst_case=True)
@@ -95,7 +95,7 @@ def extended(before: Record, instances: Sequence[Instance], seconds: int, budget
 
 
 def describe_limits(record: Record, now: float) -> list[str]:
-    """The price, when the cluster stops, and the most that it can cost."""
+    """Describe the price, when the cluster stops, and the most that it can cost."""
     rate, ceiling, price = full_rate(record), full_rate(record, worst_case=True), record.node_price
     priced = "Price: unknown; `ec2ddp cost` shows which part"
     if rate and price:
@@ -132,7 +132,7 @@ def describe_limits(record: Record, now: float) -> list[str]:
 def is_within_budget(
     record: Record, instances: Sequence[Instance], nodes: Sequence[str], extra: Sequence[str]
 ) -> bool:
-    """Whether it lasts with `nodes` of these types until the deadline, and `extra` ones for a while."""
+    """Say whether the budget covers `nodes` of these types until the deadline, and `extra` for a while."""
     if record.budget is None or not record.deadline:
         return True
 

@@ -55,10 +55,9 @@ def as_cluster(label: Label, region: str, record: Record | None, instances: Sequ
 
 @explained()
 def list_clusters(aws: Aws, regions: Sequence[str] | None, console: Console) -> list[Cluster]:
-    """Everyone's clusters in these regions, or in all that the account has enabled."""
-    regions = list(
-        dict.fromkeys(regions or [r["RegionName"] for r in aws.listed("describe_regions", "Regions")])
-    )
+    """List everyone's clusters in these regions, or in all that the account has enabled."""
+    regions = regions or [r["RegionName"] for r in aws.listed("describe_regions", "Regions")]
+    regions = list(dict.fromkeys(regions))
     answers = parallel.attempt_each(lambda region: in_region(aws, region), regions)
     found: list[Cluster] = []
     for region, answer in zip(regions, answers, strict=True):

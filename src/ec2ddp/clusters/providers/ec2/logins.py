@@ -1,4 +1,4 @@
-"""From instances that AWS calls running to hosts that answer, and that can reach each other."""
+"""Waiting until running instances answer over SSH, and letting them reach each other."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ REPORT_EVERY_S = 30
 
 
 def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
-    """A running instance refuses connections, and then the key, until its first boot is far enough."""
+    """Wait until every host takes the key. Early in its boot, one refuses connections and then the key."""
     cluster, started = session.cluster, time.monotonic()
     waiting, abandoned = {host.name for host in cluster.hosts}, threading.Event()
 
@@ -77,7 +77,7 @@ def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
 
 @explained()
 def _require_running(aws: Aws, cluster: Cluster) -> None:
-    """Nobody is to wait for a host that has ended."""
+    """Raise if a host has stopped or ended, so that nobody waits for it."""
     found = instances.refreshed(aws, [str(host.id) for host in cluster.hosts])
     instances.require_alive(found)
     if stopped := [i.host.name for i in found if i.host.state in ("stopping", "stopped")]:
@@ -100,7 +100,7 @@ def connect_hosts(session: Session, guests: Sequence[Guest], public_key: str | N
 
 
 def tell_guests(session: Session, guests: Sequence[Guest]) -> None:
-    """Hosts that are stopped are told by the `up` that starts them."""
+    """Give the running hosts the guests' keys. Stopped ones get them from the `up` that starts them."""
     lines = [guest.line for guest in guests]
     if session.cluster.running:
         session.open().each(session.cluster.running, lambda host: session.call(host, set_guests, lines))

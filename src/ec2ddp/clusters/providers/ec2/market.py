@@ -34,7 +34,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Asked:
+class RegionQuery:
     """What a search brings to each region, and learns there even if nothing fits."""
 
     # The types that --gpus stands for.
@@ -54,9 +54,9 @@ class Market:
         existing: Record | None,
         launches_nodes: bool,
         launches_bastion: bool,
-        asked: Asked,
+        query: RegionQuery,
     ) -> None:
-        self._aws, self._spec, self._existing, self._asked = aws, spec, existing, asked
+        self._aws, self._spec, self._existing, self._query = aws, spec, existing, query
         self._preset = presets.preset(existing.preset if existing else spec.preset)
         self.reservation: Any = None
         if spec.capacity_reservation and launches_nodes:
@@ -89,13 +89,13 @@ class Market:
         return [name for name in self._names if name in self._zones.result()]
 
     def options(self, size: int) -> tuple[list[Option], list[str]]:
-        """With warnings about them."""
+        """Return the node types that would do, and warnings about them."""
         self._subnets.result()
         if self._bastion and self._bastion not in self._zones.result():
             raise Ec2ddpError(
                 f"Not sold here: {self._aws.region} has no {self._bastion}. Choose a --bastion-type."
             )
-        options, conflicts, dropped = [], [], self._asked.dropped
+        options, conflicts, dropped = [], [], self._query.dropped
         for name in self._names:
             try:
                 found = self._option(name, size)
@@ -114,10 +114,10 @@ class Market:
             raise Ec2ddpError(
                 f"Not sold here: {'; '.join(dropped.values())}. Nothing was created.\n{self._alternatives()}"
             )
-        if self._asked.types:
+        if self._query.types:
             options.sort(key=lambda option: price.usd if (price := option.record.node_price) else math.inf)
         if not self._existing:
-            most = MAX_SPARE_PRICE if self._asked.types else math.inf
+            most = MAX_SPARE_PRICE if self._query.types else math.inf
             options = [replace(option, record=_with_spares(option, options, most)) for option in options]
         notes = [
             f"warning: {family.title} does not list {name}, so its GPUs may not work. See --ami."
@@ -129,7 +129,7 @@ class Market:
         return options, notes
 
     def _option(self, name: str, size: int) -> Option | str:
-        """The option, or why there is none."""
+        """Return the option for a type, or why there is none."""
         spec, zones = self._spec, self._zones.result()
         if name not in zones:
             return f"{self._aws.region} does not offer {name}"
@@ -267,16 +267,16 @@ class Market:
             problems += short
             fitting += [] if short else [option]
             if short:
-                self._asked.dropped[option.instance_type.name] = short[0].partition(". Ask")[0]
+                self._query.dropped[option.instance_type.name] = short[0].partition(". Ask")[0]
         if not fitting:
             raise Ec2ddpError("\n".join(dict.fromkeys(problems)))
-        for problem in [] if self._asked.types else problems:
+        for problem in [] if self._query.types else problems:
             console.warn(problem)
         return fitting
 
 
 def _with_spares(own: Option, options: list[Option], most: float) -> Record:
-    """A node of another type can stand in if it has as many GPUs and cards, and runs the same image."""
+    """Add the types that can replace a node: those with as many GPUs and cards, and the same image."""
 
     def shape(option: Option) -> object:
         return option.image, option.record.gpus, option.record.cards, option.record.efas

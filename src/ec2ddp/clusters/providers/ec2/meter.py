@@ -1,4 +1,4 @@
-"""Pure: what a cluster has cost, and what it costs now."""
+"""Working out what a cluster has cost, and what it costs now."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _BILLING = ("pending", "running")
 
 
 def spent(record: Record, instances: Sequence[Instance], now: float) -> float | None:
-    """Where AWS no longer says when a machine ended, it is taken to have run as long as it could."""
+    """Return what the cluster has cost. A machine whose end is unknown counts as long as it could run."""
     latest_end = min(now, record.deadline + SHUTDOWN_S if record.deadline else now)
     amounts = [record.spent]
 
@@ -41,13 +41,13 @@ def spent(record: Record, instances: Sequence[Instance], now: float) -> float | 
 
 
 def is_bound(record: Record, instances: Sequence[Instance]) -> bool:
-    """Whether some machine that was running has stopped or gone at a time that is not known."""
+    """Say whether some machine that was running has stopped or gone at a time that is not known."""
     known = [i for i in instances if i.host.state in _BILLING or (i.ended or 0) >= int(record.metered_at)]
     return len(known) < record.metered_nodes + record.metered_bastions
 
 
 def with_stop_times(instances: Sequence[Instance], stopped_at: Mapping[str, float | None]) -> list[Instance]:
-    """AWS gives no time for a power-off from within, which is how every limit ends."""
+    """Fill in when hosts say they stopped. AWS has no time for a power-off from within, as at a limit."""
     return [
         replace(i, ended=at + SHUTDOWN_S / 3)
         if i.alive and not i.ended and (at := stopped_at.get(i.host.name))

@@ -48,7 +48,7 @@ def caller_cidr() -> str:
 
 
 def require_route(subnet: Subnet) -> None:
-    """This asks the kernel's routing table, and sends nothing."""
+    """Raise unless this machine has a route to the subnet. It asks the kernel, and sends nothing."""
     try:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((str(ipaddress.ip_network(subnet.cidr)[4]), 22))
@@ -60,7 +60,7 @@ def require_route(subnet: Subnet) -> None:
 
 
 def usable_subnets(aws: Aws, chosen: str | None, private: bool = False) -> list[Subnet]:
-    """The chosen subnet, or the default VPC's. A public door needs a route from the internet."""
+    """Return the chosen subnet, or the default VPC's. A public door needs a route from the internet."""
     wanted = filters(subnet_id=chosen) if chosen else filters(default_for_az="true")
     found = aws.listed("describe_subnets", "Subnets", Filters=wanted)
     if not found and chosen:
@@ -110,7 +110,7 @@ def group_request(label: Label, name: str, vpc: str, tags: Mapping[str, str]) ->
 
 
 def inner_rule(group_id: str) -> dict[str, Any]:
-    """Every protocol, ICMP included: NCCL, Gloo and the rendezvous all pick ports at random."""
+    """Build the rule that lets all traffic pass between hosts, since NCCL and Gloo pick random ports."""
     return {
         "GroupId": group_id,
         "IpPermissions": [{"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group_id}]}],

@@ -32,13 +32,12 @@ _ORIGIN = Format(
 
 
 def recall(name: str) -> tuple[Origin, DamagedError | None]:
-    """Of a damaged file, what the cache knows instead, and the error for if that is not enough."""
+    """Return a name's origin. If its file is damaged, return what the cache knows, and the error."""
     try:
         return _ORIGIN.read(state.origin_file(name)) or Origin(), None
     except DamagedError as damage:
-        return Origin(None, cached.region, cached.owner) if (
-            cached := cluster_file.load(name)
-        ) else Origin(), damage
+        cached = cluster_file.load(name)
+        return Origin(None, cached.region, cached.owner) if cached else Origin(), damage
 
 
 def save(aws: "Aws", label: "Label") -> None:
@@ -48,7 +47,7 @@ def save(aws: "Aws", label: "Label") -> None:
 
 
 def elsewhere(aws: "Aws", label: "Label") -> str | None:
-    """Where this machine's cluster of the name is, if it is not the one in question."""
+    """Say where this machine's cluster of the name is, if it is not the one in question."""
     own = recall(label.name)[0]
     if not own.account or own == Origin(aws.caller[0], aws.region, label.owner, own.profile):
         return None

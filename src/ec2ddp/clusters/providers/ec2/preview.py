@@ -1,4 +1,4 @@
-"""Pure: a proposal in words, and as the calls that would carry it out."""
+"""Showing a proposal in words, and as the calls that would carry it out."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ec2ddp.model.units import format_usd
 
 
 def summary(aws: Aws, label: Label, p: Proposal, choosing: Sequence[str], fallbacks: bool) -> list[str]:
-    """`choosing` says how the type and the region came about."""
+    """Describe a proposal in lines of text. `choosing` says how the type and the region came about."""
     option, record = p.options[0], p.options[0].record
     where = f"account {aws.caller[0]}, {aws.region}, owner {label.owner}"
     lines = [f"Cluster {label.name!r}: {where}", *choosing, *p.notes]
@@ -23,7 +23,8 @@ def summary(aws: Aws, label: Label, p: Proposal, choosing: Sequence[str], fallba
         kind = f"{'spot ' if record.spot else ''}{record.instance_type}"
         parts = [
             option.instance_type.gpus or "no GPU",
-            f"{record.disk} GB" + f" at {record.disk_mibps} MiB/s" * (record.disk_mibps > FREE_MIBPS),
+            f"{record.disk} GB"
+            + (f" at {record.disk_mibps} MiB/s" if record.disk_mibps > FREE_MIBPS else ""),
             *([f"{record.efas} x EFA"] if record.efa else []),
         ]
         lines.append(f"  create  {len(p.missing_ranks)} x {kind} ({', '.join(parts)}), from")
@@ -69,7 +70,7 @@ def table(choices: Sequence[Choice]) -> list[str]:
 
 
 def requests(label: Label, p: Proposal) -> list[dict[str, Any]]:
-    """The changing calls, from the builders that `apply` uses. Ids that do not exist yet are named."""
+    """List the changing calls, built as `apply` builds them. Ids that do not exist yet are named."""
     record = p.options[0].record
     calls: list[tuple[str, dict[str, Any]]] = []
     if not p.inventory.record:

@@ -31,7 +31,7 @@ def _today() -> str:
 
 
 def _only_price(aws: Aws, terms: dict[str, str], patient: bool = False) -> Price | None:
-    """An answer counts only if it is one price above zero."""
+    """Ask the Pricing API. An answer counts only if it is one price above zero."""
     client = (aws.client if patient else aws.optional)("pricing", _ENDPOINT_REGION)
     wanted = [
         {"Type": "TERM_MATCH", "Field": k, "Value": v} for k, v in {**terms, "regionCode": aws.region}.items()
@@ -75,7 +75,7 @@ def spot(aws: Aws, instance_type: str, zones: Collection[str] = ()) -> Price | N
 
 
 def spot_history(aws: Aws, types: list[str]) -> dict[tuple[str, str], float]:
-    """The current price of each type in each zone."""
+    """Return the current price of each type in each zone."""
     if not types:  # No types would mean all.
         return {}
     try:
@@ -93,7 +93,7 @@ def spot_history(aws: Aws, types: list[str]) -> dict[tuple[str, str], float]:
 
 
 def dearest(current: Mapping[tuple[str, str], float], zones: Collection[str] = ()) -> dict[str, Price]:
-    """The highest price among the zones, so that an estimate holds wherever the nodes land."""
+    """Return each type's highest price in the zones, so that an estimate holds wherever nodes land."""
     dearest_last = sorted((usd, name) for (name, zone), usd in current.items() if not zones or zone in zones)
     return {name: Price(usd, "AWS spot market", _today()) for usd, name in dearest_last}
 

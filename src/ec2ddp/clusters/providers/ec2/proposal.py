@@ -10,7 +10,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws
 from ec2ddp.clusters.providers.ec2.catalog import Image
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory
 from ec2ddp.clusters.providers.ec2.limits import BudgetSpentError, with_limits
-from ec2ddp.clusters.providers.ec2.market import Asked, Market, Option
+from ec2ddp.clusters.providers.ec2.market import Market, Option, RegionQuery
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Record
 from ec2ddp.clusters.providers.ec2.supervisor_role import require_supervisor
 from ec2ddp.console import Console
@@ -69,11 +69,13 @@ class Proposal:
         return self.changes_hosts or any(getattr(new, name) != getattr(old, name, None) for name in limits)
 
 
-def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, asked: Asked, console: Console) -> Proposal:
+def propose(
+    aws: Aws, spec: ClusterSpec, inventory: Inventory, query: RegionQuery, console: Console
+) -> Proposal:
     before, alive = inventory.record, {instance.host.name: instance for instance in inventory.alive}
     if (alive or inventory.key_pairs) and not before:
         raise DamagedError(NO_RECORD)
-    spec = replace(spec, gpus=(), instance_type=asked.types or spec.instance_type)
+    spec = replace(spec, gpus=(), instance_type=query.types or spec.instance_type)
     if before:
         spec = _continuing(spec, before, bool(alive))
     when_done = _when_done(spec, before)
@@ -82,13 +84,13 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, asked: Asked, con
     missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
     stopped = [alive[n] for n in wanted if n in alive and alive[n].host.state in ("stopping", "stopped")]
     needs_bastion = BASTION in wanted and BASTION not in alive
-    market = Market(aws, spec, before if alive else None, bool(missing_ranks), needs_bastion, asked)
+    market = Market(aws, spec, before if alive else None, bool(missing_ranks), needs_bastion, query)
     if spec.store and missing_ranks:
         require_store(aws, bucket_of(spec.store), bool(spec.instance_profile), console)
     if spec.unattended and needs_bastion:
         require_supervisor(aws)
     fixed = [spec.ssh_cidr] if spec.ssh_cidr else network.PRIVATE_RANGES if spec.private else None
-    cidrs = parallel.background(lambda: fixed or [asked.caller_cidr()])
+    cidrs = parallel.background(lambda: fixed or [query.caller_cidr()])
     options, notes = market.options(size)
     if spec.private:
         notes += _check_private(options[0].subnets[0], spec)
@@ -104,7 +106,7 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, asked: Asked, con
     market.check_reservation(len(missing_ranks))
     options = market.within_quota(options, nodes, bastions, console)
     options = [replace(option, record=replace(option.record, when_done=when_done)) for option in options]
-    options = limited(options, spec, inventory, asked.dropped)
+    options = within_limits(options, spec, inventory, query.dropped)
     surplus = [instance for name, instance in alive.items() if name not in wanted]
     reserved = market.reservation
     if reserved and reserved.get("ReservationType") == "capacity-block":
@@ -115,10 +117,10 @@ def propose(aws: Aws, spec: ClusterSpec, inventory: Inventory, asked: Asked, con
     )
 
 
-def limited(
+def within_limits(
     options: list[Option], spec: ClusterSpec, inventory: Inventory, dropped: dict[str, str]
 ) -> list[Option]:
-    """With limits that count from now, and without those that cannot keep the budget."""
+    """Give the options limits that count from now, and drop those that cannot keep the budget."""
     kept, errors = [], []
     for option in options:
         try:
@@ -135,7 +137,8 @@ def _check_private(subnet: network.Subnet, spec: ClusterSpec) -> list[str]:
     network.require_route(subnet)
     if subnet.has_nat:
         return []
-    needs = ["package indexes", *["the store"] * bool(spec.store), *["EC2's API"] * bool(spec.unattended)]
+    needs = ["package indexes", "the store"] if spec.store else ["package indexes"]
+    needs += ["EC2's API"] if spec.unattended else []
     return [
         f"warning: the hosts have no way out of {subnet.id}, which has no route through a NAT gateway. "
         f"Without a proxy or VPC endpoints they cannot reach {' or '.join(needs)}. --subnet names another."
@@ -143,58 +146,40 @@ def _check_private(subnet: network.Subnet, spec: ClusterSpec) -> list[str]:
 
 
 def _when_done(spec: ClusterSpec, before: Record | None) -> str | None:
-    """Also refuses what an unattended cluster cannot have."""
+    """Return what the cluster does once its queue is empty. Refuses what would fail or lose results."""
     how = spec.when_done or (before and before.when_done)
-    refusals = [
-        (
-            "unattended",
-            spec.bastion is False,
-            "the supervisor needs a host that runs no job. Drop --no-bastion.",
-        ),
-        (
-            "unattended",
-            spec.instance_profile,
-            "its role cannot pass yours to new nodes. Drop --instance-profile.",
-        ),
-        ("unattended", spec.preset == "classic", "the classic bastion's Python is too old. Drop --preset."),
-    ] * bool(spec.unattended) + [
-        (
-            "when_done",
-            how == "down" and not spec.store,
-            "`down` would destroy the results. Add --store, or choose stop.",
-        ),
-        (
-            "when_done",
-            how == "down" and not spec.unattended,
-            "only a bastion with a role can do `down`. Add --unattended.",
-        ),
-        (
-            "when_done",
-            how == "stop"
-            and not spec.store
-            and (spec.on_deadline == "terminate" or (spec.spot and spec.bastion is False)),
-            "these hosts end when they power off, and the results with them. Add --store.",
-        ),
-    ]
-    for key, applies, problem in refusals:
-        if applies:
-            raise SettingError(key, problem)
+    problem = None
+    if spec.unattended and spec.bastion is False:
+        problem = "the supervisor needs a host that runs no job. Drop --no-bastion."
+    elif spec.unattended and spec.instance_profile:
+        problem = "its role cannot pass yours to new nodes. Drop --instance-profile."
+    elif spec.unattended and spec.preset == "classic":
+        problem = "the classic bastion's Python is too old. Drop --preset."
+    if problem:
+        raise SettingError("unattended", problem)
+    disks_end = spec.on_deadline == "terminate" or (spec.spot and spec.bastion is False)
+    if how == "down" and not spec.store:
+        problem = "`down` would destroy the results. Add --store, or choose stop."
+    elif how == "down" and not spec.unattended:
+        problem = "only a bastion with a role can do `down`. Add --unattended."
+    elif how == "stop" and not spec.store and disks_end:
+        problem = "these hosts end when they power off, and the results with them. Add --store."
+    if problem:
+        raise SettingError("when_done", problem)
     return how if how in ("stop", "down") else None
 
 
 def _continuing(spec: ClusterSpec, before: Record, has_hosts: bool) -> ClusterSpec:
-    """The spec, with what it leaves open taken from the cluster as it is."""
-    current: dict[str, Any] = {key: getattr(before, key) for key in _FIXED} | {
-        "bastion": bool(before.bastion_type)
-    }
+    """Return the spec, with what it leaves open taken from the cluster as it is."""
+    current: dict[str, Any] = {key: getattr(before, key) for key in _FIXED}
+    current["bastion"] = bool(before.bastion_type)
     if not before.bastion_type:
         current["bastion_disk"] = None
     given = {key: getattr(spec, key) for key in current if getattr(spec, key) is not None}
     same_type = before.instance_type in (spec.instance_type or [before.instance_type])
     if has_hosts:
-        changed = [key for key in given if given[key] != current[key]] + (
-            [] if same_type else ["instance_type"]
-        )
+        changed = [key for key in given if given[key] != current[key]]
+        changed += [] if same_type else ["instance_type"]
         if changed := [key for key in changed if key != "bastion_type" or before.bastion_type]:
             value = current.get(changed[0], before.instance_type)
             raise SettingError(

@@ -176,7 +176,7 @@ class Ec2Provider:
         inventory, record = self._existing()
         keys.require_ours(self._label, inventory.key_pairs[0])
         door = self._door(inventory)
-        guests.enter(self.aws, door, guest)
+        guests.add(self.aws, door, guest)
         if cidr:
             network.admit(self.aws, door, [cidr], guests.rule_mark(guest))
         elif record.ssh_cidr:
@@ -191,7 +191,7 @@ class Ec2Provider:
         door = self._door(self._existing()[0])
         logins.tell_guests(session, [one for one in guests.listed(door) if one != guest])
         network.admit(self.aws, door, [], guests.rule_mark(guest))
-        guests.strike(self.aws, door, guest)
+        guests.remove(self.aws, door, guest)
 
     @explained()
     def propose(self, spec: ClusterSpec) -> Change:

@@ -55,7 +55,7 @@ def vcpus_in_use(aws: Aws) -> dict[Quota | None, int]:
 
 
 def limit(aws: Aws, quota: Quota) -> int | None:
-    """None if it cannot be read. Where two may apply the larger counts, and the launch settles it."""
+    """Return a quota, or None if it cannot be read. Of two that may apply, the larger counts."""
     own = _value(aws, quota.code)
     return max(own, _value(aws, _SPOT_P5) or 0) if own is not None and quota.code == _SPOT_P else own
 
@@ -69,7 +69,7 @@ def _value(aws: Aws, code: str) -> int | None:
 
 
 def needs(wanted: Sequence[tuple[InstanceType, int, bool]]) -> dict[Quota, int]:
-    """vCPUs for each quota, from (type, how many, spot)."""
+    """Return the vCPUs needed of each quota, from (type, how many, spot)."""
     needed: dict[Quota, int] = {}
     for instance_type, number, spot in wanted:
         if number and (quota := quota_of(instance_type.name, spot)):

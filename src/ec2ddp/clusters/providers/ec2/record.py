@@ -61,7 +61,7 @@ def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
 
 
 def pack_ranks(ranks: Iterable[int]) -> str:
-    """`0-3,7`. One launch has one set of tags, and an instance's launch index picks its rank from them."""
+    """Write ranks as `0-3,7`. A launch has one set of tags, from which the launch index picks a rank."""
     runs = [
         [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
     ]
@@ -137,7 +137,7 @@ class Record:
     user_tags: dict[str, str] = field(default_factory=dict)
 
     def as_type(self, instance_type: str | None) -> "Record":
-        """As it would be if its nodes were of one of its spare types."""
+        """Return the record as it would be if its nodes were of one of its spare types."""
         for spare in self.spares:
             if spare.instance_type == instance_type:
                 price, ceiling = (Price(usd, "as at `up`", "") if usd else None for usd in spare[1:])
@@ -178,7 +178,7 @@ _RECORD = Format(Record, "")
 
 
 def read_record(key_pair: Mapping[str, Any]) -> Record | None:
-    """None if someone has edited the tags beyond use. `down` still works then."""
+    """Parse a key pair's tags. None if someone has edited them beyond use; `down` still works then."""
     tags = tags_of(key_pair)
     names = {_key(name): name for name in ("format", "more", *(one.name for one in fields(Record)))}
     own = {key: text for key, text in tags.items() if not key.startswith(("ec2ddp:", "aws:"))}

@@ -57,7 +57,7 @@ def policy(*statements: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_ready(aws: Aws, name: str) -> bool:
-    """The profile is filled last, so one that holds a role is complete."""
+    """Say whether a role and its profile are complete. The role is put into the profile last."""
     return bool(_profile(aws, name).get("Roles"))
 
 
@@ -86,10 +86,10 @@ class Role:
                 "Take it out in IAM, and repeat the command."
             )
 
-    def making(
+    def steps_to_make(
         self, purpose: str, description: str, grants: Sequence[Grant], more: Mapping[str, str]
     ) -> list[Step]:
-        """The steps that are still missing. `purpose` is the value of the tag."""
+        """List the steps that are still missing to make the role. `purpose` is the value of the tag."""
         iam, name, tags, steps = self._iam, self.name, {"Tags": tagging(purpose, more)}, []
         if not self._role:
             trust = policy({"Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
@@ -105,8 +105,8 @@ class Role:
             steps.append(Step(text, iam.add_role_to_instance_profile, request, "LimitExceeded"))
         return steps
 
-    def removal(self, own_policies: Collection[str], regions: Iterable[str]) -> list[Step]:
-        """Refuses if an instance in `regions` uses the role, or somebody has given it another policy."""
+    def steps_to_remove(self, own_policies: Collection[str], regions: Iterable[str]) -> list[Step]:
+        """List the steps that remove the role, unless it is used in `regions` or has a foreign policy."""
         iam, name, inline, steps = self._iam, self.name, self.inline_policies(), []
         self._require_unused(regions)
         self._require_none_added([each for each in inline if each not in own_policies])

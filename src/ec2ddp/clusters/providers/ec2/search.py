@@ -18,7 +18,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.change import Ec2Change
 from ec2ddp.clusters.providers.ec2.instances import OverQuotaError
 from ec2ddp.clusters.providers.ec2.inventory import Inventory, take_inventory
-from ec2ddp.clusters.providers.ec2.market import Asked, Option
+from ec2ddp.clusters.providers.ec2.market import Option, RegionQuery
 from ec2ddp.clusters.providers.ec2.proposal import Proposal
 from ec2ddp.clusters.providers.ec2.record import Label
 from ec2ddp.clusters.providers.protocol import Change, OnDoor
@@ -61,8 +61,8 @@ class _Survey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _NotAgain(Console):
-    """Leaves out warnings that it has given, and what earlier rounds have said."""
+class _NoRepeatsConsole(Console):
+    """A console that leaves out warnings that it has given, and what earlier rounds have said."""
 
     inner: Console = field(default_factory=Console)
     said: set[str] = field(default_factory=set)
@@ -80,7 +80,7 @@ class _NotAgain(Console):
 
 
 def locate(places: Sequence[Aws], label: Label) -> Aws:
-    """The region that holds something of the cluster, or else the first that answers."""
+    """Return the region that holds something of the cluster, or else the first that answers."""
     answers = parallel.attempt_each(explained()(lambda aws: take_inventory(aws, label)), places)
     found = [(aws, one) for aws, one in zip(places, answers, strict=True) if isinstance(one, Inventory)]
     found.sort(key=lambda pair: (not pair[1].alive, not (pair[1].key_pairs or pair[1].groups)))
@@ -88,10 +88,11 @@ def locate(places: Sequence[Aws], label: Label) -> Aws:
 
 
 class Search:
+    """One search for capacity. The first of `places` is where the cluster is, if it is anywhere."""
+
     def __init__(self, places: Sequence[Aws], label: Label, spec: ClusterSpec, console: Console) -> None:
-        """The first of `places` is where the cluster is, if it is anywhere."""
         self._places, self._label, self._spec = places, label, spec
-        self._console = _NotAgain(inner=console)
+        self._console = _NoRepeatsConsole(inner=console)
         self._types = catalog.types_with(places, spec.gpus) if spec.gpus else []
 
     def change(self, inventory: Inventory, admit: Callable[[], Cluster | None]) -> Change:
@@ -127,7 +128,7 @@ class Search:
     def _survey(self, inventory: Inventory) -> _Survey:
         places = self._places[:1] if inventory.is_established else self._places
         cidr = functools.cache(lambda: parallel.background(network.caller_cidr))
-        asked = {aws: Asked(self._types, lambda: cidr().result(), {}) for aws in places}
+        asked = {aws: RegionQuery(self._types, lambda: cidr().result(), {}) for aws in places}
 
         @explained()
         def look(aws: Aws) -> Proposal:
@@ -163,7 +164,7 @@ class Search:
 
     @staticmethod
     def _tries(candidates: Sequence[_Candidate]) -> list[tuple[Aws, Proposal]]:
-        """Neighbours in one region share a key pair and groups."""
+        """Join neighbouring candidates of one region into one try, to share a key pair and groups."""
         runs = [list(run) for _, run in itertools.groupby(candidates, lambda one: one.aws)]
         return [(run[0].aws, replace(run[0].proposal, options=[one.option for one in run])) for run in runs]
 
@@ -172,7 +173,7 @@ class Search:
         wait_s = parse_duration(self._spec.wait, "wait") if self._spec.wait else 0
         for number in itertools.count(1):
             try:
-                survey = survey if number == 1 else self._again(confirmed)
+                survey = survey if number == 1 else self._survey_again(confirmed)
                 return self._round(survey, admit, on_door)
             except NoCapacityError as error:
                 if (left_s := began + wait_s - time.monotonic()) <= 0:
@@ -188,8 +189,8 @@ class Search:
             pause_s = min(MAX_PAUSE_S, 2 * pause_s)
         raise AssertionError
 
-    def _again(self, confirmed: Sequence[_Candidate]) -> _Survey:
-        """As things stand now, less what is dearer than the user has agreed to."""
+    def _survey_again(self, confirmed: Sequence[_Candidate]) -> _Survey:
+        """Survey the regions again, leaving out what is dearer than the user has agreed to."""
         try:
             with explained():
                 survey = self._survey(take_inventory(self._places[0], self._label))
@@ -213,7 +214,7 @@ class Search:
         for aws, p in tries:
             if not p.inventory.is_established:
                 p = replace(p, inventory=_NOTHING) if refusals else p
-                p = replace(p, options=proposal.limited(p.options, self._spec, p.inventory, {}))
+                p = replace(p, options=proposal.within_limits(p.options, self._spec, p.inventory, {}))
             try:
                 return Ec2Change(aws, self._label, p, self._console).apply(on_door, admit)
             except (NoCapacityError, OverQuotaError) as error:

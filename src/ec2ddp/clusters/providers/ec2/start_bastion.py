@@ -21,11 +21,11 @@ from ec2ddp.remote.session import Session
 def woken(
     aws: Aws, inventory: Inventory, before: Record, session: Session, console: Console
 ) -> Iterator[None]:
-    """If this command is killed, the bastion's guard stops it again."""
+    """Run the bastion alone within a `with`. If this command is killed, its guard stops it again."""
     door, now = next(i for i in inventory.alive if i.host.name == BASTION), time.time()
 
     def bank(stopped_at: float | None) -> None:
-        """A start resets the launch time, from which the bastion's cost is counted."""
+        """Record the bastion's cost so far, because a start resets the launch time that it counts from."""
         alone = replace(before, metered_nodes=0)
         spent = meter.spent(alone, meter.with_stop_times([door], {BASTION: stopped_at}), now)
         keys.write_record(aws, str(inventory.key_pair_id), replace(before, spent=spent))

@@ -37,13 +37,13 @@ def supervisor_steps(aws: Aws, node_role: str, tags: Mapping[str, str]) -> list[
         Grant(_PASS + node_role, f"give new nodes the role {node_role}", policy(passing)),
     ]
     description = "Lets an ec2ddp bastion replace the lost nodes of its own cluster"
-    return Role(aws, SUPERVISOR_PROFILE).making("supervisor", description, grants, tags)
+    return Role(aws, SUPERVISOR_PROFILE).steps_to_make("supervisor", description, grants, tags)
 
 
 def supervisor_removal(aws: Aws, node_role: str, regions: Iterable[str]) -> list[Step]:
-    """One bucket's policy goes, and with the last bucket the role."""
+    """List the steps that remove one bucket's policy, and with the last bucket the role."""
     role, own = Role(aws, SUPERVISOR_PROFILE), _PASS + node_role
     inline = role.inline_policies()
     if any(name.startswith(f"{_PASS}ec2ddp-store-") and name != own for name in inline):
         return [role.revoking(own)] if own in inline else []
-    return role.removal((_RECOVER, own), regions)
+    return role.steps_to_remove((_RECOVER, own), regions)

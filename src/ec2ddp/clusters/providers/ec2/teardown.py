@@ -97,7 +97,7 @@ def leftovers(aws: Aws, label: Label) -> list[str]:
 
 
 def terminate(aws: Aws, ids: Collection[str]) -> dict[str, str]:
-    """Returns why, for each instance that AWS will not terminate."""
+    """Terminate instances. Returns the reason for each that AWS refuses to terminate."""
     if not ids:
         return {}
     try:
@@ -113,7 +113,7 @@ def terminate(aws: Aws, ids: Collection[str]) -> dict[str, str]:
 
 
 def remove(aws: Aws, label: Label, console: Console, just_launched: Collection[str] = ()) -> None:
-    """`just_launched` are instances that a search by tag may not show yet."""
+    """Remove all of a cluster. `just_launched` are instances that a search by tag may not show yet."""
     refused = terminate(aws, just_launched)
     first_seen: dict[str, float] = {}
     empty_looks = 0
@@ -136,7 +136,7 @@ def remove(aws: Aws, label: Label, console: Console, just_launched: Collection[s
 
 
 def _delete(aws: Aws, kind: _Kind, resource: Mapping[str, Any]) -> tuple[str | None, float]:
-    """Why it is not gone yet, if it is not, and for how long it is worth trying."""
+    """Try to delete a resource. Returns why it is not gone, if so, and for how long to keep trying."""
     if resource.get("State") == "deleting":
         return "AWS has not finished deleting it.", DELETING_WAIT_S
     try:

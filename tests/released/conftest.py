@@ -1,4 +1,4 @@
-"""These tests use the installed command and the public API alone, so they outlive any change inside."""
+"""These tests drive the command and the public API, so they outlive any change inside."""
 
 import getpass
 import shutil
@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from tests.local.conftest import Laptop
-from tests.released.promises import STEPS, unpack_release
+from tests.released.promises import STEPS
+from tests.released.releases import SECOND, command_of
 
 SLURM = {
     # The job has ended by the time that it is queued.
@@ -48,9 +49,9 @@ def login_node(laptop, tmp_path):
 
 
 @pytest.fixture
-def release(laptop, tmp_path):
-    """Runs the first release's command on the laptop, and returns its output."""
-    command = unpack_release(tmp_path / "release")
+def last_release(laptop, tmp_path):
+    """Runs the last release's command on the laptop, and returns its output."""
+    command = command_of(SECOND, tmp_path / "release")
 
     def run(*args):
         options = {"capture_output": True, "text": True, "timeout": 240, "stdin": subprocess.DEVNULL}

@@ -9,8 +9,11 @@ import signal
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
+import ec2ddp
 from ec2ddp.cli import app
+from ec2ddp.settings import config
 from tests.reading import read_until
 from tests.released.promises import promised
 
@@ -57,9 +60,10 @@ def test_flags_and_arguments(command):
     assert all(new.startswith("optional") for new in now[len(before) :])
 
 
-def test_the_installed_command_has_each_of_them(laptop):
-    for command in COMMANDS:
-        assert command in laptop.ec2ddp(*command.split()[1:], "-h").stdout.splitlines()[0]
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_its_help(command):
+    shown = CliRunner().invoke(app, [*command.split()[1:], "-h"], prog_name="ec2ddp")
+    assert shown.exit_code == 0 and command in shown.stdout.splitlines()[0]
 
 
 def configure(laptop, case):
@@ -68,13 +72,20 @@ def configure(laptop, case):
     return CONFIG[case]
 
 
-@pytest.mark.parametrize("case", ["a script", "a module"])
-def test_config_keys_of_a_job(two_nodes, case):
-    (two_nodes.project / "needs.txt").touch()
-    keys = configure(two_nodes, case)
-    output = two_nodes.ec2ddp("train", "--dry-run", "--json", env={"TOKEN": "hunter2"}).stdout
-    job = json.loads(output)["plans"][0]["job"]
-    assert {key: job[key] for key in keys} == keys
+@pytest.mark.parametrize(
+    ("case", "section"),
+    [
+        ("a script", "Job"),
+        ("a module", "Job"),
+        ("a queued command", "Job"),
+        ("a package", "Job"),
+        ("unattended", "ClusterSpec"),
+    ],
+)
+def test_config_keys_become_the_settings_of_the_same_name(laptop, case, section):
+    keys = {"from_run" if key == "from" else key: value for key, value in configure(laptop, case).items()}
+    settings = getattr(ec2ddp, section)
+    assert config.load(settings, {}, laptop.project) == settings(**keys)
 
 
 @pytest.mark.parametrize("case", ["slurm", "pbs", "a container"])
@@ -83,7 +94,8 @@ def test_config_keys_of_a_scheduler_do_as_their_flags(laptop, case):
         output = laptop.ec2ddp("submit", "steps.py", "--dry-run", *flags).stdout
         return re.sub(r"steps-\d{4}-\d{6}-\w{4}", "RUN", output)
 
-    by_flags = script(*(f"--{key.replace('_', '-')}={value}" for key, value in CONFIG[case].items()))
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in CONFIG[case].items()]
+    by_flags = script(*(flag.removesuffix("=True") for flag in flags))
     configure(laptop, case)
     assert script() == by_flags
 

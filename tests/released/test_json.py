@@ -3,6 +3,9 @@
 In json-keys.json, a path lists its `key:kind` pairs. A key without a kind was null.
 """
 
+import signal
+
+from tests.reading import read_until
 from tests.released.promises import assert_keys
 
 DIRECT = ("steps.py", "--launcher", "direct")
@@ -48,8 +51,18 @@ def test_a_cluster(laptop):
     assert_keys("a fetched run.json", (laptop.project / folder / "run.json").read_text())
     check("resume", "resume")
     check("train --detach", "train", *DIRECT, "--detach", "--", "--pause", 1)
+    follower = laptop.start("logs", "--follow")
+    read_until(follower, "waiting")
+    follower.terminate()
+    follower.communicate(timeout=60)
+    check("stacks", "stacks")
+    board = laptop.start("tensorboard", "--json", "--port", 0)
+    assert_keys("tensorboard", read_until(board, "url"))
+    board.send_signal(signal.SIGINT)
+    board.communicate(timeout=60)
     check("stop", "stop")
     check("resume --detach", "resume", "--detach")
+    check("train --enqueue", "train", *DIRECT, "--enqueue")
     assert check("down --dry-run, local", "down", "--dry-run")["dry_run"] is True
     assert check("down, local", "down", "--yes")["dry_run"] is False
 

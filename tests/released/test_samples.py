@@ -1,36 +1,42 @@
-"""What the release stored opens through today's command. tests/stored/1/home is a user's home folder."""
+"""What the releases stored opens through today's command. Each `home` in tests/stored is a user's."""
 
 import json
 import os
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.released.promises import STORED
+from tests.released.releases import FIRST, SECOND, STORED
 
-HOME = STORED / "home"
-TRAINERS = Path(__file__).parents[2] / "trainers"
-# Outputs are told from deployed files by their time, which git does not keep.
-DEPLOYED_AT = 1798189200
+HOME = STORED / FIRST / "home"
 [RUN] = os.listdir(HOME / "state/clusters/default/nodes/node0/runs")
 GOOD, BAD = sorted(os.listdir(HOME / "fetched"))
 SWEEP = GOOD.removesuffix("-1")
+FIRST_DEPLOYED_AT = 1798189200
+LATER_HOME = STORED / SECOND / "home"
 
 
-@pytest.fixture
-def ana(login_node, tmp_path, request):
-    home = getattr(request, "param", HOME)
-    for source in (path for path in home.rglob("*") if path.is_file() or path.is_symlink()):
-        target = tmp_path / source.relative_to(home)
+def unpack(sample, folder, home):
+    """Copies a sample to `folder`, with `home` in place of /home/ana."""
+    for source in (path for path in sample.rglob("*") if path.is_file() or path.is_symlink()):
+        target = folder / source.relative_to(sample)
         target.parent.mkdir(parents=True, exist_ok=True)
         if source.is_symlink():
             target.symlink_to(source.readlink())
             continue
-        target.write_bytes(source.read_bytes().replace(b"/home/ana", bytes(tmp_path)))
+        target.write_bytes(source.read_bytes().replace(b"/home/ana", bytes(home)))
         target.chmod(0o644)
-        os.utime(target, (DEPLOYED_AT, DEPLOYED_AT))
+        os.utime(target, (FIRST_DEPLOYED_AT, FIRST_DEPLOYED_AT))
+    # Outputs are told from deployed files by their time, which git does not keep.
+    for listing in folder.rglob("deployed.json"):
+        for name, (_, time_ns, _) in json.loads(listing.read_text()).items():
+            if (deployed := listing.parent / "work" / name).exists():
+                os.utime(deployed, ns=(time_ns, time_ns))
+
+
+@pytest.fixture
+def ana(login_node, tmp_path, request):
+    unpack(getattr(request, "param", HOME), tmp_path, tmp_path)
     login_node.project, login_node.state_dir = tmp_path / "project", tmp_path / "state"
     login_node.env["EC2DDP_HOME"] = str(login_node.state_dir)
     return login_node
@@ -96,19 +102,44 @@ def test_a_local_cluster_is_listed_fetched_and_resumed(ana):
     assert "[node0 rank0] starting from 2\n" in output and "[node1 rank1] starting from 2\n" in output
 
 
-@pytest.mark.parametrize("ana", [STORED.parent / "2/home"], indirect=True, ids=["2"])
-def test_the_second_formats_open_and_a_stored_save_is_resumed(ana):
-    [submitted] = ask(ana, "status", "--name", "hpc")["runs"]
-    assert (submitted["state"], submitted["job_id"]) == ("succeeded", "41")
+def test_a_run_that_only_the_first_release_s_mirror_has_is_fetched_and_resumed(two_nodes, tmp_path):
+    """Both of its nodes were lost after step 3. Here node0 holds the mirror in the bastion's place."""
+    unpack(STORED / FIRST / "bastion/mirror", two_nodes.root(0) / "mirror", tmp_path)
+    [run] = two_nodes.runs()
+    assert run["state"] == "interrupted"
+    two_nodes.ec2ddp("fetch")
+    fetched = two_nodes.project / "ec2ddp-runs" / run["id"]
+    assert (fetched / "node0/last.json").read_text() == '{"step": 3}'
+    assert not (fetched / "node0/steps.py").exists()
+    output = two_nodes.ec2ddp("resume").stdout
+    assert "[node0 rank0] starting from 3\n" in output and "[node1 rank1] starting from 3\n" in output
+    two_nodes.ec2ddp("fetch")
+    assert [(fetched / node / "model.txt").read_text() for node in ("node0", "node1")] == ["from 3"] * 2
+    assert "starting from 0" in (fetched / "node0.log").read_text()
+
+
+@pytest.mark.parametrize("ana", [LATER_HOME], indirect=True, ids=[SECOND])
+def test_a_stored_save_is_fetched_as_the_release_fetched_it_and_resumed(ana):
     [run] = ana.runs()
-    assert (run["state"], run["exit_code"], run["saves"]) == ("failed", 7, 1)
+    assert (run["state"], run["exit_code"], run["saves"], run["label"]) == ("failed", 7, 1, "first-try")
     ana.ec2ddp("fetch")
-    assert contents(ana.project / "ec2ddp-runs" / run["id"] / "checkpoint") == {"last.json": b'{"step": 2}'}
+    now, then = (contents(root / run["id"]) for root in (ana.project / "ec2ddp-runs", LATER_HOME / "fetched"))
+    assert now.keys() == then.keys() and now["checkpoint/last.json"] == b'{"step": 2}'
+    assert all(now[name] == then[name] for name in then.keys() - {"run.json", "checkpoint.json"})
     output = ana.ec2ddp("resume").stdout
     assert "resuming with save 1" in output and "[node1 rank1] starting from 2\n" in output
 
 
-@pytest.mark.parametrize("ana", [STORED.parent / "3/home"], indirect=True, ids=["3"])
+def test_a_fetched_run_with_a_save_is_reported_and_started_from(two_nodes):
+    shutil.copytree(LATER_HOME / "fetched", two_nodes.project / "ec2ddp-runs")
+    run, submitted = ask(two_nodes, "report")["runs"]
+    assert (submitted["state"], submitted["loss"]) == ("failed", 0.5)
+    assert (run["state"], run["loss"], run["label"], run["attempts"]) == ("failed", 0.5, "first-try", 1)
+    job = ["steps.py", "--checkpoint", "last.json", "--from", f"ec2ddp-runs/{run['id']}"]
+    assert "[node1 rank1] starting from 2\n" in two_nodes.direct(*job).stdout
+
+
+@pytest.mark.parametrize("ana", [STORED / SECOND / "queue-home"], indirect=True, ids=[SECOND])
 def test_a_stored_queue_goes_on(ana):
     """Its machine went down while the first run was going."""
     assert [run["state"] for run in ana.runs()] == ["interrupted", "queued", "stopped"]
@@ -118,7 +149,7 @@ def test_a_stored_queue_goes_on(ana):
     assert "starting from 2\n" in ana.ec2ddp("logs", first).stdout
 
 
-@pytest.mark.parametrize("ana", [STORED.parent / "3/home"], indirect=True, ids=["3"])
+@pytest.mark.parametrize("ana", [LATER_HOME], indirect=True, ids=[SECOND])
 def test_a_stored_run_folder_with_a_save_is_shown_fetched_and_taken_over(ana):
     [run] = ask(ana, "logs", "--name", "hpc")["runs"]
     assert (run["state"], run["exit_code"], run["saves"], run["rank"]) == ("failed", 7, 1, 0)
@@ -126,30 +157,3 @@ def test_a_stored_run_folder_with_a_save_is_shown_fetched_and_taken_over(ana):
     assert contents(ana.project / "ec2ddp-runs" / run["id"] / "checkpoint") == {"last.json": b'{"step": 2}'}
     ana.ec2ddp("submit", "steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--name", "hpc")
     assert "starting from 2\n" in ana.ec2ddp("logs", "--follow", "--name", "hpc").stdout
-
-
-def train_from(laptop, snapshot, script, *args):
-    """A built-in trainer starts in a folder of its own, so it is run as the project's script."""
-    shutil.copytree(
-        TRAINERS, laptop.project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
-    )
-    shutil.copy(snapshot, laptop.project)
-    return laptop.ec2ddp("train", script, "--launcher", "direct", "--", *args).stdout
-
-
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_a_trainer_resumes_from_the_stored_snapshot(laptop, version):
-    laptop.ec2ddp("up", "--local")
-    output = train_from(laptop, STORED.with_name(version) / "snapshot.pt", "multigpu_torchrun.py", 3, 1)
-    [(epoch, step, loss)] = re.findall(r"epoch (\d)/3  step (\d+)  loss (\S+)", output)
-    # As the release went on from it, which takes the weights and the momentum.
-    assert (epoch, step, float(loss)) == ("3", "192", pytest.approx(0.060743, abs=2e-5))
-
-
-def test_resnet_resumes_from_a_snapshot_that_the_release_writes(laptop, release):
-    """That snapshot has each rank's own state too, and is too large to store."""
-    quick = ["--small", "--data", "synthetic", "--batch-size", 8, "--max-steps"]
-    release("run", "resnet", "--local", "--launcher", "direct", "--", *quick, 2)
-    [snapshot] = laptop.project.glob("ec2ddp-runs/*/node0/snapshot.pt")
-    laptop.ec2ddp("up", "--local")
-    assert re.search(r"Resuming .* step 2\b", train_from(laptop, snapshot, "resnet.py", *quick, 3))

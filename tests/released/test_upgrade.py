@@ -1,66 +1,98 @@
-"""The release itself starts the work, and today's command takes it from there."""
+"""The last release leaves a local cluster with a queue, and today's command takes it from there."""
 
 import json
-import subprocess
+import os
+from pathlib import Path
 
-from tests.reading import read_until
-from tests.released.promises import unpack_release
+import pytest
 
-JOB = ["steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--secret", "TOKEN"]
-JOB += ["--setup", """python -c 'import sys; open(sys.prefix + "/built", "w").write("done")'"""]
+from tests.lab.harness import wait_until
 
-
-def test_the_release_never_runs_todays_code(tmp_path):
-    command = [*unpack_release(tmp_path), "--version"]
-    assert subprocess.check_output(command) == b"ec2ddp 0.1.0\n"
-    (tmp_path / "ec2ddp").rename(tmp_path / "gone")
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and "AssertionError" in result.stderr
+GATED = ("gated.py", "--launcher", "direct", "--enqueue")
 
 
-def test_a_local_cluster_in_the_middle_of_a_sweep(laptop, release):
-    def states():
-        return [run["state"] for run in laptop.runs()]
+def supervisors(laptop):
+    """The ids of the processes that supervise the laptop's cluster, and their command lines."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            command = (process / "cmdline").read_text()
+            if "supervisor" in command and os.readlink(process / "cwd").startswith(str(laptop.root(0))):
+                found[process.name] = command
+        except OSError:  # It has ended, or is another user's.
+            continue
+    return found
 
-    laptop.env["TOKEN"] = "hunter2"
-    release("up", "--local", "--nodes", 2)
-    sweep = release("train", *JOB, "--sweep", "pause=3,0", "--detach").strip()
-    first, second = f"{sweep}-1", f"{sweep}-2"
+
+def states(laptop):
+    return [run["state"] for run in laptop.runs()]
+
+
+@pytest.fixture
+def leave_a_queue(laptop, last_release, tmp_path):
+    """Has the release start a run that waits for the file `gate`, and queue another. Returns their ids."""
+    if not Path("/proc/self/cwd").exists():
+        pytest.skip("finds the supervisor in Linux's /proc")
+
+    def leave(nodes, *flags):
+        last_release("up", "--local", "--nodes", nodes)
+        going = last_release("train", *GATED, "--", tmp_path / "gate").strip()
+        queued = last_release("train", *GATED, *flags, "--", tmp_path).strip()
+        log = laptop.root(nodes - 1) / "runs" / going / "log"
+        wait_until(lambda: log.exists() and "token of" in log.read_text(), what="the first run to start")
+        return going, queued
+
+    return leave
+
+
+def test_up_replaces_the_supervisor_and_the_queue_goes_on(laptop, leave_a_queue, tmp_path):
+    going, queued = leave_a_queue(2)
+    old, release = supervisors(laptop), str(tmp_path / "release")
+    assert old and all(release in command for command in old.values())
 
     [cluster] = json.loads(laptop.ec2ddp("ls", "--json").stdout)["clusters"]
     assert (cluster["provider"], cluster["state"], len(cluster["hosts"])) == ("local", "running", 2)
-    follower = laptop.start("logs", first, "--follow")
-    assert "[node0 rank0] token *** and setup done" in read_until(follower, "[node0 rank0] waiting 2")
-    assert states() == ["running", "queued"]
-    for now, then in zip(laptop.runs(), json.loads(release("status", "--json"))["runs"], strict=True):
-        assert now.items() >= then.items()
-
-    laptop.ec2ddp("stop", first)
-    follower.communicate(timeout=60)
-    assert follower.returncode == laptop.runs()[0]["exit_code"] != 0
-    assert "[node1 rank1] step 5" in laptop.ec2ddp("logs", second, "--follow").stdout
-    assert states() == ["stopped", "succeeded"]
-
-    (laptop.project / "steps.py").write_text((laptop.project / "steps.py").read_text() + "print('edited')\n")
-    taken_over = laptop.ec2ddp("train", *JOB, "--sweep", "pause=3").stdout
-    resumed = laptop.ec2ddp("resume", sweep).stdout
-    for output in (taken_over, resumed):
-        for node in ("node0 rank0", "node1 rank1"):
-            assert (
-                f"[{node}] starting from 3\n" in output and f"[{node}] token *** and setup done\n" in output
-            )
-    assert "edited" in taken_over and "edited" not in resumed
-    assert states() == ["succeeded"] * 3
-
-    laptop.ec2ddp("fetch", sweep)
+    assert states(laptop) == ["running", "queued"]
     fetched = laptop.project / "ec2ddp-runs"
-    assert (fetched / first / "node1/model.txt").read_text() == "from 3"
-    assert (fetched / second / "node1/model.txt").read_text() == "from 0"
-    outputs = {path.name for path in (fetched / first / "node0").iterdir()}
-    assert outputs == {"last.json", "metrics.jsonl", "model.txt"}
-    log = (fetched / first / "node0.log").read_text()
-    assert "starting from 0" in log and "starting from 3" in log and "hunter2" not in log
+    laptop.ec2ddp("fetch", going)
+    assert "token of" in (fetched / going / "node1.log").read_text()
+
+    laptop.ec2ddp("up")
+    wait_until(lambda: supervisors(laptop) and not old.keys() & supervisors(laptop), 30, "a new supervisor")
+    assert not any(release in command for command in supervisors(laptop).values())
+    assert states(laptop) == ["running", "queued"]
+
+    (tmp_path / "gate").touch()
+    laptop.ec2ddp("logs", queued, "--follow")
+    assert [(run["state"], run["attempts"]) for run in laptop.runs()] == [("succeeded", 1)] * 2
+    laptop.ec2ddp("fetch", "--all")
+    for run_id in (going, queued):
+        assert (fetched / run_id / "node1/result.txt").exists()
+        assert (fetched / run_id / "node1.log").read_text().count("token of") == 1
 
     laptop.ec2ddp("down", "--yes")
     assert json.loads(laptop.ec2ddp("status", "--json").stdout)["state"] == "absent"
     assert not laptop.root(0).exists()
+    wait_until(lambda: not supervisors(laptop), 10, "the supervisor to end")
+
+
+def test_up_leaves_a_supervisor_that_holds_secrets(laptop, leave_a_queue, tmp_path):
+    laptop.env["TOKEN"] = "hunter2"
+    _, queued = leave_a_queue(1, "--secret", "TOKEN")
+    del laptop.env["TOKEN"]
+    old = supervisors(laptop)
+
+    assert "holds secrets" in laptop.ec2ddp("up").stderr
+    assert old and supervisors(laptop) == old
+
+    (tmp_path / "gate").touch()
+    assert "token of 7 letters" in laptop.ec2ddp("logs", queued, "--follow").stdout
+    assert states(laptop) == ["succeeded"] * 2
+
+
+def test_down_removes_a_cluster_whose_old_supervisor_is_at_work(laptop, leave_a_queue):
+    leave_a_queue(1)
+    assert supervisors(laptop)
+    laptop.ec2ddp("down", "--yes")
+    assert not laptop.root(0).exists()
+    wait_until(lambda: not supervisors(laptop), 10, "the supervisor to end")

@@ -86,7 +86,7 @@ def test_a_loop_trains_and_resumes_from_its_own_state_or_from_rank_0_s(tmp_path,
 def goes_on_from_the_sample(world):
     """It was saved after three steps, each of which adds the rank to the bias, with an exchange in flight."""
     model = Averaged(torch.nn.Linear(2, 1), warmup=0)
-    model.load_state_dict(torch.load(Path(__file__).parents[1] / "stored/1/averaged.pt")[world.rank])
+    model.load_state_dict(torch.load(Path(__file__).parents[1] / "stored/c86483a/averaged.pt")[world.rank])
     before = model.module.bias.item()
     model.exchange()
     assert (model.period, model.module.bias.item() - before) == (2, pytest.approx([1, -1][world.rank]))

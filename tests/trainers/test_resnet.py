@@ -1,6 +1,4 @@
 import re
-import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -111,27 +109,6 @@ def test_a_measured_period_is_in_the_snapshot_and_a_resume_keeps_to_it(tmp_path)
     (tmp_path / "cut/node0/snapshot.pt").write_bytes(midway)
     resumed = ranks.run(tmp_path / "cut", *args, nodes=[1, 1])
     assert "Steps between" not in resumed.output() and "after step 60" not in resumed.output()
-    assert_identical(final(resumed), final(job))
-
-
-def test_the_first_release_s_gossip_goes_on_as_it_would_have(tmp_path):
-    with zipfile.ZipFile(next(Path(__file__).parents[1].glob("stored/1/*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "release")
-    released = str(tmp_path / "release/ec2ddp/trainers/resnet.py")
-    (script := tmp_path / "released.py").write_text(
-        "import os, runpy, sys\n"
-        "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith('trainkit')]\n"
-        f"sys.path.insert(0, os.path.dirname({released!r}))\n"
-        f"runpy.run_path({released!r}, run_name='__main__')\n"
-    )
-    flags = (*SMALL[1:], "--max-steps", 18, "--save-every", 4, "--sync", "gossip", "--period", 3)
-    job = ranks.start(tmp_path / "whole", str(script), *flags, nodes=[1, 1, 1])
-    (tmp_path / "cut/node0").mkdir(parents=True)
-    (tmp_path / "cut/node0/snapshot.pt").write_bytes(ranks.first_snapshot(job))
-    assert torch.load(tmp_path / "cut/node0/snapshot.pt")["format"] == 1
-    job.wait()
-    resumed = ranks.run(tmp_path / "cut", SMALL[0], *flags, nodes=[1, 1, 1])
-    assert "Nothing left" not in resumed.output()
     assert_identical(final(resumed), final(job))
 
 

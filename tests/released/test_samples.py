@@ -6,32 +6,13 @@ import shutil
 
 import pytest
 
-from tests.released.releases import FIRST, SECOND, STORED
+from tests.released.releases import FIRST, SECOND, STORED, unpack
 
 HOME = STORED / FIRST / "home"
 [RUN] = os.listdir(HOME / "state/clusters/default/nodes/node0/runs")
 GOOD, BAD = sorted(os.listdir(HOME / "fetched"))
 SWEEP = GOOD.removesuffix("-1")
-FIRST_DEPLOYED_AT = 1798189200
 LATER_HOME = STORED / SECOND / "home"
-
-
-def unpack(sample, folder, home):
-    """Copies a sample to `folder`, with `home` in place of /home/ana."""
-    for source in (path for path in sample.rglob("*") if path.is_file() or path.is_symlink()):
-        target = folder / source.relative_to(sample)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_symlink():
-            target.symlink_to(source.readlink())
-            continue
-        target.write_bytes(source.read_bytes().replace(b"/home/ana", bytes(home)))
-        target.chmod(0o644)
-        os.utime(target, (FIRST_DEPLOYED_AT, FIRST_DEPLOYED_AT))
-    # Outputs are told from deployed files by their time, which git does not keep.
-    for listing in folder.rglob("deployed.json"):
-        for name, (_, time_ns, _) in json.loads(listing.read_text()).items():
-            if (deployed := listing.parent / "work" / name).exists():
-                os.utime(deployed, ns=(time_ns, time_ns))
 
 
 @pytest.fixture
@@ -100,22 +81,6 @@ def test_a_local_cluster_is_listed_fetched_and_resumed(ana):
 
     output = ana.ec2ddp("resume").stdout
     assert "[node0 rank0] starting from 2\n" in output and "[node1 rank1] starting from 2\n" in output
-
-
-def test_a_run_that_only_the_first_release_s_mirror_has_is_fetched_and_resumed(two_nodes, tmp_path):
-    """Both of its nodes were lost after step 3. Here node0 holds the mirror in the bastion's place."""
-    unpack(STORED / FIRST / "bastion/mirror", two_nodes.root(0) / "mirror", tmp_path)
-    [run] = two_nodes.runs()
-    assert run["state"] == "interrupted"
-    two_nodes.ec2ddp("fetch")
-    fetched = two_nodes.project / "ec2ddp-runs" / run["id"]
-    assert (fetched / "node0/last.json").read_text() == '{"step": 3}'
-    assert not (fetched / "node0/steps.py").exists()
-    output = two_nodes.ec2ddp("resume").stdout
-    assert "[node0 rank0] starting from 3\n" in output and "[node1 rank1] starting from 3\n" in output
-    two_nodes.ec2ddp("fetch")
-    assert [(fetched / node / "model.txt").read_text() for node in ("node0", "node1")] == ["from 3"] * 2
-    assert "starting from 0" in (fetched / "node0.log").read_text()
 
 
 @pytest.mark.parametrize("ana", [LATER_HOME], indirect=True, ids=[SECOND])

@@ -5,12 +5,12 @@ import shutil
 import time
 
 import ec2ddp
-from tests.lab.ec2.clusters import EMPTY, status
+from tests.lab.ec2.clusters import EMPTY, status, up
 from tests.lab.ec2.policy import ADMIN
 from tests.lab.harness import wait_until
 from tests.reading import copy_jobs
 from tests.released.promises import STEPS, assert_keys
-from tests.released.releases import REPOSITORY, SECOND, STORED, command_of
+from tests.released.releases import FIRST, REPOSITORY, SECOND, STORED, command_of, unpack
 
 ROOT = "/home/ubuntu/ec2ddp"
 GUEST = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKqB0R02N2BG/xmfCGahnBuHLYEIsT+N71CAbi0aP1W5 ben@laptop"
@@ -79,6 +79,27 @@ def test_json_keys_of_a_cluster_and_its_stored_limits(lab):
     lab.host(node["id"]).write(f"{ROOT}/limits.json", json.dumps(limits))
     lab.wait_state(node["id"], "stopped")
     check("down, ec2", "down", "--yes")
+
+
+def test_a_run_that_only_the_first_release_s_mirror_has_is_fetched_and_resumed(lab, tmp_path):
+    """To a new cluster, both of the run's nodes were lost after step 3."""
+    bastion = up(lab, "--nodes", 2)["bastion"]
+    unpack(STORED / FIRST / "bastion/mirror", tmp_path, tmp_path)
+    shutil.copytree(tmp_path, bastion.path(f"{ROOT}/mirror"), dirs_exist_ok=True)
+    bastion.run(f"chown -R ubuntu: {ROOT}/mirror", user="root")
+
+    [run] = status(lab)["runs"]
+    assert run["state"] == "interrupted"
+    fetched = lab.home / "ec2ddp-runs" / run["id"]
+    lab.ec2ddp("fetch")
+    assert (fetched / "node0/last.json").read_text() == '{"step": 3}'
+    assert not (fetched / "node0/steps.py").exists()
+
+    output = lab.ec2ddp("resume", "--yes").stdout
+    assert "[node0 rank0] starting from 3\n" in output and "[node1 rank1] starting from 3\n" in output
+    lab.ec2ddp("fetch")
+    assert [(fetched / node / "model.txt").read_text() for node in ("node0", "node1")] == ["from 3"] * 2
+    assert "starting from 0" in (fetched / "node0.log").read_text()
 
 
 def test_an_unattended_cluster_that_the_last_release_left_with_a_queue(lab, tmp_path):

@@ -32,7 +32,7 @@ def forget(name: str) -> None:
 
 
 def adopted_mark(name: str) -> Path:
-    """Exists if the name's last cluster was local or adopted hosts."""
+    """A file that exists if the name's last cluster was local or adopted hosts."""
     return home() / "adopted" / name
 
 
@@ -41,10 +41,10 @@ def ssh_config(name: str) -> Path:
 
 
 def origin_file(name: str) -> Path:
-    """Exists if the name's cluster is on EC2."""
+    """The file with the account and region of the name's cluster, if that is on EC2."""
     return cluster_folder(name) / "origin.json"
 
 
 def last_store(name: str) -> Path:
-    """Holds the bucket of the name's last cluster, whose runs outlast it."""
+    """The file with the bucket of the name's last cluster, whose runs outlast it."""
     return home() / "stores" / name

@@ -67,7 +67,7 @@ def test_a_node_counts_as_lost_even_if_its_replacement_answers_before_the_run_ha
     poll.heard = dict.fromkeys(members, 0)
     replacement = Replacement(None, poll, print)
     ticket = Ticket(RUN, is_begun=True, instances={"node0": "i-0", "node1": "i-1"})
-    Dispatcher(Mock(), poll, replacement, notifier, {}).tend(ticket)
+    Dispatcher(Mock(), poll, replacement, notifier, {}).update(ticket)
     notifier.announce.assert_called_once_with(f"Run r {told}", ticket)
     assert not replacement.unfit()
 

@@ -33,7 +33,7 @@ def test_a_first_save_waits_for_a_draft_that_is_being_written(watcher, tmp_path)
     assert isinstance(judge(None, [rested._replace(draft_age_s=FIRST_REST_S)], 20, None), Whole)
 
 
-def test_only_riders_that_cannot_mislead_a_script_outlive_an_attempt():
+def test_only_side_files_that_cannot_mislead_a_script_outlive_an_attempt():
     assert stays_at_restart("train.log", is_saved=True) and stays_at_restart("train.log", is_saved=False)
     assert not stays_at_restart("progress.json", is_saved=True)
     assert not stays_at_restart("checkpoint-20/metrics.json", is_saved=False)

@@ -7,11 +7,10 @@ import stat
 import pytest
 
 from ec2ddp.core.files.listing import Entry
-from ec2ddp.node.saves.checkpoint_formats import is_named_as_rider
+from ec2ddp.node.saves.checkpoint_formats import is_named_as_side_file
 from ec2ddp.node.saves.manifests import Save
-from ec2ddp.node.saves.merging import merge
 from ec2ddp.node.saves.watcher import Look, Written
-from ec2ddp.node.saves.wholeness import FIRST_REST_S, LONG_S, VERY_LONG_S, Whole, is_deleted, judge
+from ec2ddp.node.saves.wholeness import FIRST_REST_S, LONG_S, VERY_LONG_S, Whole, is_deleted, judge, merge
 
 PERIOD_S = 20
 ENDINGS = pytest.mark.parametrize("ending", [None, "failed"], ids=["running", "crashed"])
@@ -50,7 +49,7 @@ class Job:
             before_s=self.now - times[-2] if times[1:] else None,
             is_text=name.endswith((".json", ".py", ".log", "latest")),
             is_complete=name not in self.cut,
-            rider=is_named_as_rider(name),
+            rider=is_named_as_side_file(name),
             is_busy=name in self.busy,
         )
 
@@ -187,8 +186,8 @@ def test_deepspeed_s_latest_is_state_however_often_it_changes():
 
 
 def test_the_settings_in_a_step_folder_do_not_outlive_it():
-    assert not is_named_as_rider("checkpoint-8/config.json")
-    assert is_named_as_rider("run1/config.json") and is_named_as_rider("checkpoint-8/train.log")
+    assert not is_named_as_side_file("checkpoint-8/config.json")
+    assert is_named_as_side_file("run1/config.json") and is_named_as_side_file("checkpoint-8/train.log")
 
 
 @ENDINGS

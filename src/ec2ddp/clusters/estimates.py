@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ec2ddp import state
-from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.core import parallel
+from ec2ddp.core.store.aws_session import has_aws_credentials
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model import cost, gpus, presets, prices
 from ec2ddp.model.cluster import Cluster

@@ -3,8 +3,8 @@
 from ec2ddp import state
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import origin
-from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.console import UNATTENDED, Console
+from ec2ddp.core.store.aws_session import has_aws_credentials
 from ec2ddp.errors import DamagedError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.settings.cluster import DEFAULT_TARGET, FALLBACK_REGION, Target

@@ -7,9 +7,9 @@ from ec2ddp import state
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.adopted import Hosts, Local
 from ec2ddp.clusters.providers.ec2 import origin
-from ec2ddp.clusters.providers.ec2.credentials import has_aws_credentials
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import Console
+from ec2ddp.core.store.aws_session import has_aws_credentials
 from ec2ddp.errors import Ec2ddpError, NoClusterError, SettingError, UsageError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.remote.session import Session

@@ -20,7 +20,7 @@ def recover(
     say: Callable[[str], None],
     unwanted: threading.Event | None = None,
 ) -> Replaced:
-    """Until every node is there, and none is one of the `doomed` instances."""
+    """Try until every node is there, and none is one of the `doomed` instances."""
     began, pause_s, failures = time.monotonic(), 5, 0
     while True:
         try:

@@ -80,7 +80,7 @@ class BastionCloud:
 
     @explained()
     def wind_up(self, how: str) -> None:
-        """The nodes, then the meter, and this host last. Through AWS, which then knows when each ended."""
+        """End the nodes, settle the meter and end this host, through AWS so that it has the times."""
         aws = self._aws
         with self._turn():
             inventory = take_inventory(aws, self._label)

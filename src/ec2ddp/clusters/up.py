@@ -33,7 +33,7 @@ def propose(target: Target, spec: ClusterSpec, console: Console) -> tuple[Provid
 
 @contextlib.contextmanager
 def changing(target: Target, console: Console) -> Iterator[None]:
-    """Within it, neither another command nor the cluster's supervisor changes its hosts or limits."""
+    """Keep other commands and the supervisor from changing the cluster's hosts or limits."""
     with cluster_file.changing(target.name), contextlib.ExitStack() as stack:
         if (known := lookup.remembered(target)) and known.unattended:
             session = stack.enter_context(Session(known, lookup.for_existing(target, console).admit))
@@ -59,7 +59,7 @@ def up(
     on_door: OnDoor = lambda _: None,
     wakes_queue: bool = True,
 ) -> Cluster:
-    """Returns once every host answers. If it raises, what it made is gone again."""
+    """Make the cluster match `spec`, until every host answers. A failure undoes what it made."""
     started = time.monotonic()
     with changing(target, console):
         provider, change = propose(target, spec, console)

@@ -13,12 +13,12 @@ _SCALARS: dict[Any, tuple[type, ...]] = {str: (str,), bool: (bool,), int: (int,)
 
 
 def encode(value: object) -> str:
-    """A dataclass becomes an object, and a named tuple a list."""
+    """Write a value as JSON. A dataclass becomes an object, and a named tuple a list."""
     return json.dumps(value, default=vars, separators=(",", ":"))
 
 
 def decode(kind: type[Value], value: object) -> Value:
-    """Raises ValueError if the value has another shape. None passes for any type."""
+    """Build a `kind` from parsed JSON, or raise ValueError. None passes for any type."""
     try:
         return typing.cast(Value, _decoder(typing.cast(Any, kind))(value))
     except (TypeError, AttributeError) as error:

@@ -23,7 +23,7 @@ def command(module: str, *arguments: str) -> list[str]:
 
 
 def spawn(argv: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """A process, and a socket that is its stdin and stdout. Unlike pipes, a socket can time out."""
+    """Start a process with a socket for its stdin and stdout, which unlike pipes can time out."""
     ours, theirs = socket.socketpair()
     with theirs:
         return subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(), **options), ours
@@ -41,7 +41,7 @@ def in_background(module: str, *arguments: str) -> None:
 
 
 def sync_module() -> dict[str, str]:
-    """Each file's text, by its path in a folder for PYTHONPATH."""
+    """The source of `ec2ddp_sync`, which any job may import, by each file's path."""
     package = os.path.abspath(f"{__file__}/../..")
     # In a checkout it lies beside src/.
     trainers = f"{package}/trainers" if os.path.isdir(f"{package}/trainers") else f"{package}/../../trainers"

@@ -43,7 +43,7 @@ _start_waker = functools.lru_cache(maxsize=None)(_Waker)
 
 
 def handle(numbers: Iterable[int], handler: Callable[[int, Any], object]) -> None:
-    """As `signal.signal`, which also has to be called from the main thread."""
+    """Set a handler for some signals. Like `signal.signal`, it needs the main thread."""
     _start_waker()
     for number in numbers:
         signal.signal(number, handler)

@@ -30,7 +30,7 @@ def background(work: Callable[..., Result], *args: Any) -> Future[Result]:
 
 
 def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Results in the order of the items. Raises the first item's error, once all have ended."""
+    """Do work on all items at once. Raises the first item's error, once all have ended."""
     futures = [background(work, item) for item in items]
     for future in futures:
         future.exception()

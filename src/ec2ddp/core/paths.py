@@ -33,7 +33,7 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
         return f"{self.common}/envs/{key}"
 
     def storing_lock(self, run_id: str) -> str:
-        """Held while a run that has ended is not all in the store. The guard takes it for a run's lock."""
+        """The lock of a run that has ended and is not all stored. The guard counts it as busy."""
         return f"{self.path}/active/{run_id}.storing.lock"
 
     def run(self, run_id: str) -> RunPaths:
@@ -62,12 +62,12 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
 
     @property
     def ballast(self) -> str:
-        """Deleted when the disk is full, so that a run's state can still be written."""
+        """A file that is deleted when the disk is full, so that a run's state can be written."""
         return f"{self.path}/ballast"
 
     @property
     def visited(self) -> str:
-        """Changes with every command, which tells the guard that the cluster is in use."""
+        """A file that every command changes, which tells the guard that the cluster is in use."""
         return f"{self.path}/visited.json"
 
     @property

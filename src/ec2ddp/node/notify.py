@@ -34,7 +34,7 @@ class Notifier:
         return self._secrets.get(ticket.group, {}).get(WEBHOOK)
 
     def announce(self, message: str, ticket: Ticket | None) -> None:
-        """To the run's webhook. What is about no run goes to the one that was last used."""
+        """Log a message, and post it to its run's webhook, or else to the one last used."""
         self.say(message)
         self.post(message, self.webhook_of(ticket) if ticket else self._webhook)
 

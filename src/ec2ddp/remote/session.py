@@ -77,7 +77,7 @@ class Session:
 
     @property
     def store(self) -> Store | None:
-        """The cluster's own, if it can be reached."""
+        """The cluster's own store, if it can be reached."""
         host = self.cluster.store_host
         return (
             self.bucket
@@ -166,6 +166,6 @@ class Session:
             agent.close()
 
     def close(self) -> None:
-        """The session can be opened again."""
+        """Drop all connections. The session can be opened again."""
         open_agents, self._agents = self._agents, {}
         self.transport.close(list(open_agents.values()))

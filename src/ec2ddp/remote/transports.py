@@ -54,7 +54,7 @@ class AsSubprocess:
     one_machine, through_door, is_open, from_door = True, False, True, "process"
 
     def open(self, cluster: Cluster, wait_s: float) -> None:
-        """Each agent has a connection of its own."""
+        """Do nothing, for each agent has a connection of its own."""
 
     def start_agent(self, host: Host) -> Agent:
         return Agent(host.name, ProcessStream(agent_command(sys.executable, host.root)))

@@ -109,7 +109,7 @@ class InStore:
 
 
 def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Copy], list[str]]:
-    """Those that can be had, and what went wrong with the others."""
+    """Find each node's part of a run, and say what is wrong with those that cannot be had."""
     if not run.attempts:
         return [], []
     running, names = running_nodes(session.open().cluster, run), node_names(session.cluster, run)
@@ -149,7 +149,7 @@ def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Co
 
 
 def on_each_copy(copies: Sequence[Copy], work: Callable[[Copy], object]) -> list[str]:
-    """Nodes side by side, and then those in the store, which share one connection. Returns what failed."""
+    """Do work on nodes side by side, then on the store's copies. Returns what failed."""
     outcomes = parallel.attempt_each(work, [copy for copy in copies if isinstance(copy, OnNode)])
     for copy in copies:
         outcomes += [] if isinstance(copy, OnNode) else parallel.attempt_each(work, [copy])

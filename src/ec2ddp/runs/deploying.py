@@ -114,7 +114,7 @@ def _difference(new: Listing, old: Listing) -> tuple[Listing, list[str]]:
 
 
 class HeadStart:
-    """Whatever it does not deliver, the deploy after it does."""
+    """Uploads a project to the door while the nodes still boot. The deploy sends the rest."""
 
     def __init__(self, project: Project, console: Console) -> None:
         self._project, self._console = project, console
@@ -129,7 +129,7 @@ class HeadStart:
             self._sent = parallel.background(self._send, self._session)
 
     def wait(self) -> bool:
-        """Call it once the cluster is up. True if the door now has the project."""
+        """End the upload once the cluster is up. True if the door now has the project."""
         self._too_late.set()
         return bool(self._sent and self._sent.result())
 

@@ -59,16 +59,14 @@ def fetch(session: Session, run: RunInfo, to: Path, console: Console) -> Path:
             "\n".join([*problems, f"The rest is in {folder}. `ec2ddp fetch {run.id}` goes on."])
         )
     listings = [part.listing for copy in copies for part in copy.parts]
-    size, also = (
-        format_size(sum(map(total_size, listings))),
-        ", the newest save" * (folder / saves.FOLDER).exists(),
-    )
+    size = format_size(sum(map(total_size, listings)))
+    also = ", the newest save" if (folder / saves.FOLDER).exists() else ""
     console.say(f"Fetched {count(sum(map(len, listings)), 'output')} ({size}){also} and the logs to {folder}")
     return folder
 
 
 def _fetch_save(session: Session, run: RunInfo, folder: Path, console: Console) -> set[str]:
-    """Each node's outputs also show the files that it wrote. Returns the paths of those."""
+    """Fetch the newest save, and link its files into each writer's outputs. Returns those."""
     if not (save := saves.fetch_save(session, run, folder, console)):
         return set()
     placed = set()

@@ -63,7 +63,7 @@ def push(session: Session, source: Path, destination: str | None, console: Conso
 
 
 def following_links(path: Path) -> Listing:
-    """Data sets often hold links to files and folders elsewhere, which would dangle on a node."""
+    """List data with its links resolved, since they would dangle on a node."""
     listing = list_path(str(path))
     pending = [name for name, entry in listing.items() if stat.S_ISLNK(entry.mode)]
     while pending:
@@ -83,7 +83,7 @@ def data_place(destination: str) -> tuple[str, str]:
 
 
 def restore_new_nodes(session: Session, console: Console, leaving: Sequence[Host] = ()) -> None:
-    """Nodes that are `leaving` the cluster give what no other has, if they are still there."""
+    """Copy pushed data to nodes that lack it, if need be from those that are `leaving`."""
     cluster = session.cluster
     session.cluster = replace(cluster, hosts=(*cluster.hosts, *leaving))
     indexes = session.each_that_answers(leaving, lambda node: session.call(node, note_pushed, []))[0]

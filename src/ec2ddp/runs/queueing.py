@@ -39,14 +39,14 @@ def share_of(gpus_per_run: int, gpus: int, size: int) -> tuple[int, list[int]]:
     return nodes or 1, [min(gpus_per_run, each), each]
 
 
-def waiting_room(session: Session) -> Store:
+def queue_store(session: Session) -> Store:
     """Where queued runs are kept: the store, or where there is none the door's disk."""
     return session.store or session.disk_of(session.cluster.door)
 
 
 @contextlib.contextmanager
 def holding(session: Session) -> Iterator[None]:
-    """Meanwhile the supervisor does not take an empty queue for the end of the work."""
+    """Keep the supervisor from taking an empty queue for the end of the work."""
     session.call(session.cluster.door, queue_calls.hold, True)
     try:
         yield
@@ -58,7 +58,7 @@ def holding(session: Session) -> Iterator[None]:
 
 
 def store_runs(session: Session, plans: list[Plan], project: Project, console: Console) -> None:
-    key = store_files(waiting_room(session), project.files, str(project.folder), "the code", console)
+    key = store_files(queue_store(session), project.files, str(project.folder), "the code", console)
     if not session.cluster.store:
         return session.call(session.cluster.door, queue_calls.file_runs, plans, key)
     with ThreadPoolExecutor(8) as pool:
@@ -69,7 +69,7 @@ def store_runs(session: Session, plans: list[Plan], project: Project, console: C
 def hand_over(
     session: Session, tickets: Sequence[Ticket], job: ResolvedJob, console: Console, is_first: bool = False
 ) -> int:
-    """Returns how many other runs are in the queue."""
+    """Give the supervisor some runs and their secrets. Returns how many others it has."""
     secrets, group = secrets_of(job, session.profile), os.urandom(8).hex()
     needed = [name for name in secrets if name != WEBHOOK]
     grouped = [replace(ticket, group=group, secrets=needed) for ticket in tickets]
@@ -104,6 +104,6 @@ def plan_of(session: Session, run: RunInfo) -> Plan:
     for node in running_nodes(session.cluster, run):
         if plan := session.call(node, run_calls.read_run, run.id).plan:
             return plan
-    if plan := read_document(waiting_room(session), f"{copy_key(node_name(0), run.id)}/plan.json", PLAN):
+    if plan := read_document(queue_store(session), f"{copy_key(node_name(0), run.id)}/plan.json", PLAN):
         return plan
     raise Ec2ddpError(f"No node has run {run.id} any more. Start it anew with `ec2ddp train`.")

@@ -81,7 +81,7 @@ def check_runnable(job: Job) -> None:
 
 
 def check_for_cluster(job: Job, console: Console) -> Environment:
-    """What a scheduler's job need not meet. Says what the job's environment and launcher will be."""
+    """Check what only a cluster demands, and say what environment and launcher the job gets."""
     if job.docker_image and (
         key := next(
             (k for k in ("setup", "requirements", "activate", "extra", "group") if getattr(job, k)), None
@@ -108,7 +108,7 @@ def secret_values(names: Sequence[str]) -> dict[str, str]:
 
 
 def secrets_of(job: ResolvedJob, profile: str | None) -> dict[str, str]:
-    """The job's own, its registry's login and its webhook's address."""
+    """The job's secrets, with its registry's login and its webhook's address."""
     login = job.docker_image and login_for(job.docker_image, profile)
     return (
         secret_values(job.secret)

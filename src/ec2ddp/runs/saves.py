@@ -97,7 +97,7 @@ def _write(save: Save, sources: list[tuple[Store, Listing]], folder: Path, conso
 
 
 def place_of(file: File) -> str:
-    """Files that only one node may have would share a name, so those of later nodes get a folder each."""
+    """Where a save's file is fetched to. Those that later nodes have of their own get a folder."""
     return f".{node_name(file.writer)}/{file.name}" if file.own and file.writer else file.name
 
 

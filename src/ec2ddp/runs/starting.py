@@ -178,7 +178,7 @@ def enqueue(session: Session, job: Job, console: Console, other: Session | None 
         known = querying.survey_runs(session)[0] if job.checkpoint_path and not job.fresh else []
         # Where the nodes keep the saves themselves, a run must go where the one that it starts from is.
         is_anywhere = bool(at and at.host != cluster.nodes[0].name)
-        head = queueing.waiting_room(session) if is_anywhere else session.disk_of(cluster.nodes[0])
+        head = queueing.queue_store(session) if is_anywhere else session.disk_of(cluster.nodes[0])
         with named_origin(job, known, other, console) as named:
             attempts = [
                 with_origin(head, _with_data(one, stored), job, named, known, console) for one in attempts

@@ -43,7 +43,7 @@ def equip(session: Session, at: StoreAt | None, hosts: Sequence[Host], console: 
 
 
 def store_data(store: Store, source: Path, destination: str, console: Console) -> str:
-    """Returns the URL by which nodes ask for it."""
+    """Put local data in the store, and return the URL by which nodes ask for it."""
     top = source.resolve()
     found = following_links(top)
     renamed = {os.path.basename(destination) + name[len(top.name) :]: name for name in found}

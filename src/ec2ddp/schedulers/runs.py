@@ -45,7 +45,7 @@ def _by_cluster(runs: Sequence[RunInfo]) -> list[list[RunInfo]]:
 
 
 def statuses(runs: Sequence[RunInfo], console: Console | None = None) -> list[RunInfo]:
-    """With a console, one that is known to be over is not asked about, and a cluster may be out of reach."""
+    """How runs stand. With a console, ended ones are not asked about, and a site may be down."""
     found = {run.id: run for run in runs}
     for group in _by_cluster([run for run in runs if run.active or not console]):
         try:
@@ -63,7 +63,7 @@ def _reports(session: Session, runs: Sequence[RunInfo]) -> list[FolderStatus]:
 
 
 def _current(run: RunInfo, report: FolderStatus) -> RunInfo:
-    """With the id of the job that has taken the place of the first, if one has."""
+    """The run, with the id of the job that has taken the place of the first, if one has."""
     job_id = not batch(run).in_allocation and report.notes.job_id
     return replace(run, batch=replace(batch(run), job_id=job_id)) if job_id else run
 
@@ -201,14 +201,14 @@ def stop(runs: Sequence[RunInfo], console: Console) -> None:
 
 
 def mark_stopped(runs: Sequence[RunInfo]) -> None:
-    """Before their jobs are cancelled, to tell that from a time limit."""
+    """Note that runs are about to be cancelled, to tell that from a time limit."""
     for group in _by_cluster(runs):
         with session_of(group[0]) as session:
             session.call(session.cluster.door, login_calls.stop, [str(run.folder) for run in group], False)
 
 
 def cancel(runs: Sequence[RunInfo]) -> None:
-    """A job that has ended by itself meanwhile is no failure."""
+    """Cancel the runs' jobs. One that has ended by itself meanwhile is no failure."""
     for run in runs[:1]:
         scheduler, login = named(batch(run).scheduler, batch(run).slurm_cluster), Login(batch(run).login)
         try:
@@ -221,7 +221,7 @@ def cancel(runs: Sequence[RunInfo]) -> None:
 
 
 def resume(run: RunInfo, changes: AttemptChanges) -> RunInfo:
-    """Its own script is submitted again."""
+    """Submit a run's own script again."""
     job = batch(run)
     with session_of(run) as session:
         door = session.cluster.door

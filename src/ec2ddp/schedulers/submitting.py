@@ -45,7 +45,7 @@ class Planned:
     orders: Sequence[BatchSpec]
 
     def script(self, order: BatchSpec, is_filed: bool = True) -> str:
-        """One that is not filed has ec2ddp's own installation for its code, where the nodes can see that."""
+        """A run's batch script. One that is not filed uses ec2ddp's own installation for its code."""
         resources, job = self.resources, records.batch(order.about)
         directives = [] if job.in_allocation else self.scheduler.directives(order.about, resources)
         filed = code_folder(f"{resources.workdir.rstrip('/')}/{COMMON}")
@@ -67,7 +67,7 @@ class Planned:
 def plan(
     job: Job, resources: Resources, scheduler: Scheduler, name: str, console: Console, held: str | None = None
 ) -> Planned:
-    """`held` is the id of the allocation that the user holds already."""
+    """Work out a job's runs and scripts. `held` is the id of the user's allocation, if any."""
     check_runnable(job)
     resources = replace(
         resources if held else scheduler.as_directed(resources), image=resources.image or job.image
@@ -95,7 +95,7 @@ def plan(
 
 
 def dry_run(job: Job, resources: Resources, name: str, console: Console) -> Planned:
-    """Needs no scheduler once --scheduler is given."""
+    """Plan without submitting, which needs no scheduler once --scheduler is given."""
     scheduler, login = named(resources.scheduler) if resources.scheduler else None, Login(resources.login)
     if not (scheduler and resources.login):
         with contextlib.suppress(NoSchedulerError):
@@ -148,7 +148,7 @@ def queue(run: RunInfo, scheduler: Scheduler, login: Login, is_new: bool) -> Run
 def filed_runs(
     planned: Planned, login: Login, console: Console, with_secrets: bool = True
 ) -> Iterator[RunInfo]:
-    """Each once its folder is ready."""
+    """Make each run's folder, and yield the run once that is ready."""
     job, first, project = planned.job, planned.orders[0], files_of(planned.job)
     project.warn(console, job.data)
     known = [
@@ -182,7 +182,7 @@ def filed_runs(
 
 
 def _set_up(planned: Planned, session: Session, login: Login, code: str, console: Console) -> None:
-    """On the login node, since the others often have no way to the internet."""
+    """Do the setup on the login node, since the others often have no way to the internet."""
     first, chosen, enter = planned.orders[0], planned.software, shell.join(["cd", code])
     if chosen.conda_update:
         steps = f"exec 2>&1; {enter} && {{ {chosen.conda_update}; }}"
@@ -193,7 +193,7 @@ def _set_up(planned: Planned, session: Session, login: Login, code: str, console
 
 @contextlib.contextmanager
 def _origin(found: RunInfo | Path | None, workdir: str, console: Console) -> Iterator[RunInfo | Path | None]:
-    """A run in another workdir gives its save by way of this machine."""
+    """Find the run of --from. One in another workdir gives its save by way of this machine."""
     if isinstance(found, RunInfo) and posixpath.dirname(str(found.folder)) != workdir:
         with session_of(found) as other, origins.fetched(other, found, console) as folder:
             yield folder

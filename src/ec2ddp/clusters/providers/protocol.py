@@ -74,7 +74,7 @@ class Provider(Protocol):
     def unshare(self, session: Session, guest: Guest) -> None: ...
 
     def woken(self, session: Session) -> AbstractContextManager[None]:
-        """Within it, the stopped bastion runs, and no node."""
+        """Run the stopped bastion, and no node, for the length of a `with`."""
 
     def pause(self) -> str:
         """Keep the disks, and stop what bills. Returns what became of the cluster, and the next step."""

@@ -47,7 +47,7 @@ def draft_of(path: str) -> str:
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
-    """Also removes the folders that this leaves empty."""
+    """Remove files, and the folders that this leaves empty."""
     for name in names:
         with contextlib.suppress(OSError):
             if os.path.lexists(inside(folder, name)):
@@ -58,13 +58,13 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
 
 
 def copy_files(source: str, names: Iterable[str], destination: str) -> None:
-    """Within one host, with modes and times."""
+    """Copy files between two folders, with their modes and times."""
     for name in names:
         copy_file(os.path.join(source, name), os.path.join(destination, name))
 
 
 def copy_file(source: str, target: str, link: bool = False) -> None:
-    """With `link`, the two share their content where the disk allows it."""
+    """Copy a file atomically. With `link`, the two share their content if the disk allows it."""
     os.makedirs(os.path.dirname(target), exist_ok=True)
     draft = draft_of(target)
     discard(draft)
@@ -96,7 +96,7 @@ def stamp(path: str, entry: Entry) -> None:
 
 
 def those_that_fit(listing: Listing, room: float) -> Listing:
-    """The smallest first, so that one huge file keeps no other from being copied."""
+    """Choose the files that fit, smallest first, so that a huge one keeps no other out."""
     fitting = {}
     for name, entry in sorted(listing.items(), key=lambda item: item[1].size):
         if (room := room - entry.size) >= 0 or not entry.size:

@@ -46,7 +46,7 @@ class Format(Generic[Value]):
             raise DamagedError(f"{source} is damaged. {self._remedy}") from None
 
     def read(self, path: Place) -> Value | None:
-        """None only if there is no such file."""
+        """Read and migrate a document. None only if there is no such file."""
         document = read_json(path, object, self._remedy)
         return None if document is None else self.parse(document, path)
 
@@ -81,7 +81,7 @@ def read_json(path: Place, kind: type[Value], remedy: str = "") -> Value | None:
 
 
 def read_cache(path: Place, kind: type[Value]) -> Value | None:
-    """For files whose loss only means more work: more to send, fetch or install."""
+    """Read a file whose loss only means more work, so that a damaged one counts as absent."""
     with contextlib.suppress(DamagedError):
         return read_json(path, kind)
     return None
@@ -96,7 +96,7 @@ def write_json(path: Place, document: object) -> None:
 
 
 def write_text(path: Place, text: str, mode: int = 0o600) -> None:
-    """Atomically, and for the owner's eyes alone. On a full disk the ballast is given up for it."""
+    """Write a private file atomically. On a full disk the ballast is given up for it."""
     draft = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)

@@ -72,11 +72,11 @@ def digest_of(file: IO[bytes], size: int) -> Any:
 
 
 def checksum(path: str, size: int | None = None) -> str:
-    """Of the file, or of its first `size` bytes."""
+    """The SHA-256 of a file, or of its first `size` bytes."""
     with open(path, "rb") as file:
         return str(digest_of(file, size or os.path.getsize(path)).hexdigest())
 
 
 def is_same(here: Entry | None, there: Entry) -> bool:
-    """Times are compared to the second, which is all that some file systems keep."""
+    """Whether size and time agree, to the second, which is all that some file systems keep."""
     return bool(here and (here.size, here.modified_ns // 10**9) == (there.size, there.modified_ns // 10**9))

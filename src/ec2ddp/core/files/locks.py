@@ -30,13 +30,13 @@ def acquire(path: str, wait_s: float, on_wait: Callable[[], object] | None = Non
 
 
 def sign(lock: IO[str]) -> None:
-    """A shared disk may show a lock to its own host alone, so other hosts go by the name in it."""
+    """Write this host's name in a lock, which a shared disk may show to no other host."""
     lock.truncate(0)
     print(os.uname().nodename, end="", file=lock, flush=True)
 
 
 def is_held_elsewhere(path: str) -> bool:
-    """Until its holder deletes it, or somebody who knows that the holder is gone."""
+    """Whether another host has signed the lock. That holds until someone deletes it."""
     with contextlib.suppress(FileNotFoundError), open(path) as file:
         return file.read() not in ("", os.uname().nodename)
     return False

@@ -60,7 +60,7 @@ def _package() -> tuple[str, bytes]:
 
 @functools.lru_cache(maxsize=None)
 def _package_as_line() -> bytes:
-    """Compressed, since it crosses the uplink once for each new host."""
+    """The hosts' code, compressed, since it crosses the uplink for each new host."""
     return base64.b64encode(zlib.compress(_package()[1])) + b"\n"
 
 
@@ -75,7 +75,7 @@ def agent_command(python: str, root: str) -> list[str]:
 
 
 class Agent:
-    """Serves one caller at a time."""
+    """A connection to a host's agent, for one caller at a time."""
 
     def __init__(self, host: str, stream: AgentStream) -> None:
         self.host = host
@@ -105,7 +105,7 @@ class Agent:
 
 @contextlib.contextmanager
 def talking(host: str, wire: Wire) -> Iterator[Wire]:
-    """Errors on the wire come out with the host's name."""
+    """Lend a wire, and add the host's name to errors on it."""
     try:
         yield wire
     except NodeError as error:

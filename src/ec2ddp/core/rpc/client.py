@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import typing
-from typing import TYPE_CHECKING, Callable, ContextManager, Generic, Iterable, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Callable, ContextManager, Generic, Iterable, Iterator, NamedTuple, TypeVar
 
 from ec2ddp.core import parallel
 from ec2ddp.core.codec import declared
@@ -40,16 +41,31 @@ def call(
     return begin_call(wire, operation, *args, **kwargs).result()
 
 
+def kept_open(connect: Callable[[], Wire]) -> Callable[[], ContextManager[Wire]]:
+    """Lends a connection to one caller at a time, and makes a new one after any error."""
+    idle: list[Wire] = []
+
+    @contextlib.contextmanager
+    def lend() -> Iterator[Wire]:
+        wire = idle.pop() if idle else connect()
+        try:
+            yield wire
+        except BaseException:
+            wire.close()
+            raise
+        idle.append(wire)
+
+    return lend
+
+
 def stand_in(kind: type[R], connect: Callable[[], Wire]) -> R:
     """An object whose methods are those of a `kind` on another node. After a break it connects anew."""
-    wires: list[Wire] = []
+    connection = kept_open(connect)
 
     def forward(name: str, *args: object) -> object:
-        wire = wires.pop() if wires else connect()
-        wire.send(Request(name, list(args), {}))
-        result = wire.reply(declared(getattr(kind, name))["return"])
-        wires.append(wire)
-        return result
+        with connection() as wire:
+            wire.send(Request(name, list(args), {}))
+            return wire.reply(declared(getattr(kind, name))["return"])
 
     class StandIn:
         def __getattr__(self, name: str) -> Callable[..., object]:

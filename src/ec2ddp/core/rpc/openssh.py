@@ -23,7 +23,7 @@ def command(
     options: Mapping[str, object] | None = None,
     config: str | None = None,
 ) -> list[str]:
-    """Runs `remote` on a `user@host:port`, without asking anything unless the options allow it."""
+    """The ssh command that runs `remote` on a `user@host:port`, by default with no prompt."""
     chosen = {**_PLAIN, **WAITS, "BatchMode": "yes", **(options or {})}
     flags = [f"-o{name}={value}" for name, value in chosen.items()]
     return as_typed(destination, flags, [for_any_shell(remote)] if remote else [], config)
@@ -32,7 +32,7 @@ def command(
 def as_typed(
     destination: str, flags: Sequence[str], remote: Sequence[str], config: str | None = None
 ) -> list[str]:
-    """For a person's own login, to which their config applies as it is."""
+    """The ssh command for a person's own login, to which their config applies as it is."""
     host, _, port = destination.partition(":")
     return [
         "ssh",

@@ -40,7 +40,7 @@ class Caller(NamedTuple):
         return folder.partition("/")[0] in STORE_FOLDERS and ".." not in folder.split("/")
 
     def path(self, folder: str) -> str:
-        """A request's paths are relative to the root, unless they start with / or ~."""
+        """Resolve a request's path, which is relative to the root unless it starts with / or ~."""
         if self.is_confined and not self.is_in_store(folder):
             raise NodeError(f"{folder} is no part of the store.")
         return os.path.normpath(os.path.join(self.root.path, os.path.expanduser(folder)))
@@ -99,7 +99,7 @@ def serve(
 
 
 def serve_methods(wire: Wire, owner: object) -> None:
-    """The other end of `client.stand_in`."""
+    """Answer calls to an object's methods, as `client.stand_in` makes them."""
     answer(wire, lambda request: invoke(getattr(owner, request.function), request))
 
 

@@ -133,7 +133,7 @@ def receive_files(wire: Wire, folder: str, on_bytes: OnBytes | None = None, iner
         draft = draft_of(path)
         if header.link:
             discard(draft)
-            os.symlink(_INERT * inert + header.link, draft)
+            os.symlink(_INERT + header.link if inert else header.link, draft)
             parents.clear()
         elif not _receive_file(source, draft, header, on_bytes):
             os.unlink(draft)

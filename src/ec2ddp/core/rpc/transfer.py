@@ -111,7 +111,7 @@ def upload(
 
 
 def _twice(attempt: Callable[[Listing], Listing], listing: Listing) -> Listing:
-    """A file whose checksum fails is tried again from its start."""
+    """Transfer files, and try once more those whose checksum fails."""
     arrived: Listing = {}
     for _ in range(2):
         if missing := {name: entry for name, entry in listing.items() if name not in arrived}:

@@ -102,7 +102,7 @@ class Wire:
                 return kind, self.take(size)
 
     def read_line(self, limit: int = 1 << 20) -> bytes:
-        """Plain text, for what comes before the first frame."""
+        """Read plain text, which comes before the first frame."""
         while b"\n" not in self._received and len(self._received) < limit:
             self._fill()
         return self.take(self._received.find(b"\n") + 1 or limit)

@@ -26,7 +26,7 @@ CARRIED = (
 
 
 def after_failure(run: RunInfo, gap: Gap) -> RunInfo:
-    """As the attempt begins that goes on by itself."""
+    """The run's account as an attempt begins that follows a failure by itself."""
     broke = gap.broke or run.halted_at or run.ended or gap.noticed
     waits = {"detection": gap.noticed - broke, "capacity": gap.ready - max(broke, gap.noticed)}
     counted = run if is_own_failure(run) else replace(run, barren=max(0, run.barren - 1))
@@ -34,9 +34,9 @@ def after_failure(run: RunInfo, gap: Gap) -> RunInfo:
 
 
 def after_pause(run: RunInfo, now: float) -> RunInfo:
-    """As an attempt begins that a person has asked for. The time until then is not the run's."""
+    """The run's account as a person starts it. The time until then is not the run's."""
     ended = run.ended or now
-    paused = replace(run, barren=0, paused_s=run.paused_s + max(0, now - ended) * bool(run.started))
+    paused = replace(run, barren=0, paused_s=run.paused_s + (max(0, now - ended) if run.started else 0))
     return _again(paused, run.halted_at or ended, now, {})
 
 

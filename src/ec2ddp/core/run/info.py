@@ -136,7 +136,7 @@ class RunInfo:
         return {kind: self.hourly_usd * seconds / 3600 for kind, seconds in self.lost_s.items()}
 
     def document(self) -> dict[str, Any]:
-        """As `--json` prints it and run.json holds it."""
+        """The run as `--json` prints it and run.json holds it."""
         document = asdict(self)
         derived = {"cost_usd": self.cost_usd, "goodput": self.goodput, "lost_usd": self.lost_usd}
         return {**(document.pop("batch") or {}), **document, **derived}

@@ -29,7 +29,7 @@ def rank_template(rank_args: str | None) -> list[str]:
 
 @dataclass(frozen=True)
 class ResolvedJob:
-    """A field is filled from the attribute of `Job` that has its name. Give a new one a default."""
+    """A job as hosts get it. Each field is filled from `Job` by name; give new ones a default."""
 
     entry: tuple[str, ...]
     launch_with: str

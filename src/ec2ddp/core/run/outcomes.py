@@ -18,7 +18,7 @@ class Exit(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Each field is that of `RunInfo`."""
+    """How an attempt has ended. Each field is that of `RunInfo`."""
 
     state: State
     exit_code: int = 1

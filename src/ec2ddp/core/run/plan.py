@@ -97,12 +97,12 @@ class Plan(Attempt):
 
     @property
     def keeps_saves_in_store(self) -> bool:
-        """Otherwise the nodes keep each other's."""
+        """Whether saves go to a store apart from the nodes, and not to another node."""
         return bool(self.store and self.store.host != self.peers[0].name)
 
 
 def _with_resolved_job(plan: Document) -> Document:
-    """Format 1 held the job as the user had given it, with paths of the laptop."""
+    """Migrate format 1, which held the job as it was given, with paths of the laptop."""
     job, setup = plan["job"], plan["setup"] or {}
     trainers = {name: f"{name}.py" for name in ("singlegpu", "multigpu", "multinode", "resnet", "cassava")}
     script = {**trainers, "torchrun": "multigpu_torchrun.py"}.get(job["script"], job["script"] or "")
@@ -133,7 +133,7 @@ def _with_resolved_job(plan: Document) -> Document:
 
 
 def _with_all_gpus(plan: Document) -> Document:
-    """Until format 3, a run had its nodes to itself."""
+    """Migrate format 2, in which a run had its nodes to itself."""
     return {**plan, "shares": 0, "slots": [], "gpus": None}
 
 

@@ -20,7 +20,7 @@ class StoreAt:
 
 
 class Endpoint(NamedTuple):
-    """Where other hosts can pull a host's files."""
+    """Where a process listens, and the token that it asks for."""
 
     address: str
     port: int

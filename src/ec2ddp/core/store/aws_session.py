@@ -1,4 +1,4 @@
-"""A botocore session that shares assumed roles with the AWS CLI, so that one MFA code lasts for hours."""
+"""Finds AWS credentials. Assumed roles are shared with the AWS CLI, so one MFA code lasts for hours."""
 
 from __future__ import annotations
 
@@ -29,3 +29,14 @@ def _ask_for_code(prompt: str) -> str:
         raise Ec2ddpError(
             "Your AWS profile needs an MFA code, and there is no terminal. Run `ec2ddp ls` in one first."
         ) from None
+
+
+def has_aws_credentials(profile: str | None) -> bool:
+    """Say whether credentials are set up. Broken ones count, so that the call that uses them says why."""
+    import botocore.exceptions
+    import botocore.session
+
+    try:
+        return botocore.session.Session(profile=profile).get_credentials() is not None
+    except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+        return True

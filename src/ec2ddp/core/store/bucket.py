@@ -52,7 +52,7 @@ class Bucket:
 
     @property
     def endpoint(self) -> str | None:
-        """None for AWS's own."""
+        """The URL of S3, or None for AWS's own."""
         url: str = self._s3.meta.endpoint_url
         return None if ".amazonaws.com" in url else url
 
@@ -167,7 +167,7 @@ class Bucket:
         return None
 
     def _each(self, one: Callable[[str], Entry | None], listing: Listing) -> Listing:
-        """Small files go side by side, and then each large one with its parts side by side."""
+        """Transfer the small files side by side, and then each large one in parts."""
         small = [name for name, entry in listing.items() if entry.size <= PART_BYTES]
         with _explained(self.url), ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
             done = dict(zip(small, pool.map(one, small)))

@@ -7,11 +7,11 @@ import random
 import subprocess
 import sys
 import time
-from typing import Callable, ContextManager, Iterator
 
 from ec2ddp.core import entry
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc import openssh
+from ec2ddp.core.rpc.client import kept_open
 from ec2ddp.core.rpc.wire import GREETING, SILENCE_S, Hello, HungUp, Wire, dial
 from ec2ddp.core.run.roster import Endpoint, StoreAt
 from ec2ddp.core.store.folder import RemoteFolder
@@ -31,23 +31,6 @@ def open_store(at: StoreAt | Endpoint, root: Root) -> Store:
         sys.path += {f"{root.path}/{at.library}"} - set(sys.path)
         return Bucket(at)
     return RemoteFolder(kept_open(lambda: _log_in(str(at.host), root)))
-
-
-def kept_open(connect: Callable[[], Wire]) -> Callable[[], ContextManager[Wire]]:
-    """Lends a connection to one caller at a time, and makes a new one after any error."""
-    idle: list[Wire] = []
-
-    @contextlib.contextmanager
-    def lend() -> Iterator[Wire]:
-        wire = idle.pop() if idle else connect()
-        try:
-            yield wire
-        except BaseException:
-            wire.close()
-            raise
-        idle.append(wire)
-
-    return lend
 
 
 def _log_in(host: str, root: Root) -> Wire:

@@ -17,7 +17,7 @@ POOL = "pool"
 
 
 def _keys(listing: Listing) -> dict[str, str]:
-    """By name, size and time, so that no file need be read to learn that the store has it."""
+    """Key files by name, size and time, so that none is read to learn that the store has it."""
     return {
         hashlib.sha256(encode([name, entry]).encode()).hexdigest()[:32]: name
         for name, entry in listing.items()
@@ -39,7 +39,7 @@ def put_in_pool(store: Store, listing: Listing, sources: Sources, on_bytes: OnBy
 
 
 def get_from_pool(store: Store, listing: Listing, folder: str) -> Listing:
-    """Returns those that the store has."""
+    """Copy files from the pool to a folder, and return those that it has."""
     names, arriving = _keys(listing), f"{folder}/.pool{PARTIAL}"
     require_space(folder, total_size(listing))
     arrived = store.get(POOL, {key: listing[name] for key, name in names.items()}, arriving)

@@ -25,10 +25,10 @@ class Store(Protocol):
     def put(
         self, prefix: str, listing: Listing, sources: Sources, on_bytes: OnBytes | None = None
     ) -> Listing:
-        """Returns the files that arrived whole, as they were when they were read."""
+        """Upload files, and return those that arrived whole, as they were when they were read."""
 
     def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
-        """Returns the files that arrived whole."""
+        """Download files, and return those that arrived whole."""
 
     def remove(self, prefix: str, names: list[str]) -> None: ...
 

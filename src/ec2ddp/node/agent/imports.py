@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import subprocess
 import sys
 
 from ec2ddp.core import entry
@@ -12,15 +11,15 @@ from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.errors import NodeError
 from ec2ddp.node.machine import interpreter, scratch
+from ec2ddp.node.machine.facts import capture
 
 
 def try_import(caller: Caller, library: str, module: str) -> None:
     """Check that this host's Python can load a module from a library that the laptop has sent."""
     program = f"import sys; sys.path.insert(0, sys.argv[1]); import {module}"
-    argv = [sys.executable, "-I", "-S", "-c", program, caller.path(library)]
-    done = subprocess.run(argv, capture_output=True, timeout=120)
+    done = capture([sys.executable, "-I", "-S", "-c", program, caller.path(library)], 120)
     if done.returncode:
-        error = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        error = done.stderr.strip().rpartition("\n")[2]
         raise NodeError(
             f"its python3 ({sys.version.split()[0]}) cannot load {module}: {error}. "
             "--store and --unattended need an image with Python 3.10 or later."
@@ -28,7 +27,7 @@ def try_import(caller: Caller, library: str, module: str) -> None:
 
 
 def warm_up(caller: Caller) -> None:
-    """AWS fetches a new disk from S3 block by block, so the first `import torch` can take minutes."""
+    """Prepare the disks. On a new one, the first `import torch` can take minutes."""
     root = caller.root
     scratch.claim(root)
     if os.path.ismount(scratch.MOUNT):

@@ -45,7 +45,7 @@ def efa_counters(caller: Caller) -> dict[str, int | None]:
 
 
 def examine(caller: Caller, python: str, expected_gpus: int | None) -> Findings:
-    """Also listens on the usual rendezvous port and a random one, for the other nodes to try."""
+    """Describe the node, and listen on two ports for the other nodes to try."""
     ports = {}
     for kind, port in (("rendezvous", RENDEZVOUS_PORT), ("ephemeral", 0)):
         with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ GUARD_WAIT_S = 60
 
 
 def set_limits(caller: Caller, deadline: int | None, idle_s: int | None, peers: list[str]) -> None:
-    """Returns once a guard that is running has taken them up."""
+    """Give the guard new limits, and wait until it has taken them up."""
     limits = {"format": 1, "deadline": deadline, "idle_s": idle_s, "peers": peers}
     write_json(caller.root.limits, limits)
     give_up_at = time.monotonic() + GUARD_WAIT_S
@@ -31,7 +31,7 @@ def set_limits(caller: Caller, deadline: int | None, idle_s: int | None, peers: 
 
 
 def _guard_listens() -> bool:
-    """Its status file outlasts it."""
+    """Whether the guard is alive, which its status file cannot prove."""
     with open("/proc/net/udp") as sockets:
         return any(row.split()[1].endswith(f":{PORT:04X}") for row in sockets)
 

@@ -84,7 +84,7 @@ def signal_ranks(paths: RunPaths, number: int) -> None:
 
 
 def give_up_on(caller: Caller, run: str, node: str) -> None:
-    """That node is known to be gone, so the runner need not wait for it any longer."""
+    """Tell the runner that a node is gone, so that it waits for it no longer."""
     with contextlib.suppress(OSError, NodeError):
         dial_runner(caller.root.run(run), "lost", node).close()
 

@@ -28,7 +28,7 @@ CONNECT_WAIT_S = 5
 
 
 class Call(NamedTuple):
-    """In a file on the shared disk, because every user can read a process's arguments."""
+    """How agents reach the head. It is in a file, because anyone can read a process's arguments."""
 
     addresses: list[str]
     port: int
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 def enter_work(caller: Caller, run: str) -> None:
-    """Paths in the job's activation are relative to that."""
+    """Change to the working folder, to which the paths in the job's activation are relative."""
     os.chdir(caller.root.run(run).work)
 
 
@@ -51,7 +51,7 @@ def warn_ranks(caller: Caller, run: str, number: int) -> None:
 
 
 def _connect(call: Call, rank: int) -> tuple[Wire, Wire]:
-    """One carries the log, and the other everything else."""
+    """Open two connections to the head: one for calls, and one for the log."""
     for address in call.addresses:
         with contextlib.suppress(OSError):
             calls = dial(address, call.port, Hello(call.token, "join", str(rank)), CONNECT_WAIT_S)

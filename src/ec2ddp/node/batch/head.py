@@ -28,7 +28,7 @@ from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.batch import layout
 from ec2ddp.node.batch.agent import enter_work, stop_run, warn_ranks
 from ec2ddp.node.batch.run_folder import BATCH_SPEC, BatchSpec, Notes, RunFolder
-from ec2ddp.node.batch.start_agents import Gathered, gathered
+from ec2ddp.node.batch.start_agents import JobNodes, start_agents
 from ec2ddp.node.batch.walltime import Walltime
 from ec2ddp.node.notify import Notifier
 from ec2ddp.node.runner.signals import WARNINGS
@@ -63,7 +63,7 @@ class Head:
             self._take_secrets()
             if self._job_id:
                 parallel.background(self._walltime.watch, lambda: self._events.put("walltime"))
-            with gathered(folder, self._spec, self._job_id) as nodes:
+            with start_agents(folder, self._spec, self._job_id) as nodes:
                 run = self._attend(nodes, self._begin(nodes.client))
         except (Ec2ddpError, OSError) as error:
             if self._is_terminated:  # As while an image is unpacked.
@@ -86,16 +86,16 @@ class Head:
         self._events.put(number)
 
     def _take_secrets(self) -> None:
-        """A script that is submitted by hand has them in its environment."""
+        """Read the job's secrets from its folder or, if it was submitted by hand, the environment."""
         job, filed = self._spec.job, read_json(self._folder.secrets, Dict[str, str]) or {}
-        for name in [*job.secret, *[WEBHOOK] * job.notify]:
+        for name in (*job.secret, WEBHOOK) if job.notify else job.secret:
             given = os.environ.pop(name, "")
             if not (value := filed.get(name) or given):
                 raise NodeError(f"{name} is a secret that this job was not given.")
             self._secrets[name] = value
 
     def _begin(self, client: NodeClient) -> dict[str, int]:
-        """Returns where the nodes' logs stood."""
+        """Start the attempt that is due, and return where the nodes' logs stood."""
         folder, spec, now = self._folder, self._spec, time.time()
         discard(*(folder.node(rank).lock for rank in range(spec.about.nodes)))  # Of a job that was killed.
         changes = read_json(folder.resume_file, AttemptChanges)
@@ -127,7 +127,7 @@ class Head:
         attempts.first_attempt(client, attempt, nodes, self._secrets)
         return dict.fromkeys(nodes, 0)
 
-    def _attend(self, nodes: Gathered, offsets: dict[str, int]) -> RunInfo:
+    def _attend(self, nodes: JobNodes, offsets: dict[str, int]) -> RunInfo:
         run_id = self._folder.id
 
         def read(name: str) -> RunInfo | None:

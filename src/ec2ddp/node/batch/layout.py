@@ -17,7 +17,7 @@ from ec2ddp.node.saves.manifests import read_saves
 
 
 def file_run(caller: Caller, path: str, project: str, script: str, secrets: dict[str, str]) -> None:
-    """On the login node. The run gets a copy of the code, which later edits do not reach."""
+    """Make a run's folder, with a copy of the code that later edits do not reach."""
     folder, code = RunFolder(path), caller.root.code(project)
     listing = list_files(code)
     require_space(folder.workdir, total_size(listing))
@@ -32,7 +32,7 @@ def file_run(caller: Caller, path: str, project: str, script: str, secrets: dict
 
 
 def claim_workdir(caller: Caller, workdir: str) -> str:
-    """Returns its whole path. One that holds nothing else is kept out of git."""
+    """Return the workdir's whole path, and keep a new one out of git."""
     path = os.path.normpath(os.path.expanduser(workdir))
     if len(os.listdir(path)) == 1:
         write_text(f"{path}/.gitignore", "*\n")
@@ -40,7 +40,7 @@ def claim_workdir(caller: Caller, workdir: str) -> str:
 
 
 def lay_out(folder: RunFolder, spec: BatchSpec) -> None:
-    """When the job first starts. Without a copy of the code, its script was submitted by hand."""
+    """Give each node its root at the first start. A script submitted by hand has no code yet."""
     if not os.path.lexists(folder.work):
         source = spec.source or os.environ.get("SLURM_SUBMIT_DIR") or os.environ["PBS_O_WORKDIR"]
         (copy_tree if spec.job.is_built_in else os.symlink)(source, folder.work)

@@ -58,7 +58,7 @@ def _report(caller: Caller, folder: RunFolder, filed: RunInfo) -> FolderStatus:
 
 
 def settle(caller: Caller, paths: list[str]) -> None:
-    """The scheduler vouches for none of these runs. Unless a runner still answers, they are over."""
+    """Clear the locks and secrets of runs that no job backs, unless a runner still answers."""
     for folder in map(RunFolder, paths):
         try:
             dial_runner(folder.node(0), "files").close()
@@ -83,7 +83,7 @@ def read_spec(caller: Caller, path: str) -> BatchSpec:
 
 
 def ask_again(caller: Caller, path: str, changes: AttemptChanges, secrets: dict[str, str]) -> None:
-    """Before its script is submitted anew."""
+    """Prepare a run's folder for its script to be submitted anew."""
     folder = RunFolder(path)
     write_json(folder.resume_file, changes)
     if secrets:
@@ -106,7 +106,7 @@ def read_logs(caller: Caller, path: str, nodes: list[int], offsets: list[int], i
             log.seek(offsets[index])
             while chunk := log.read(LOG_CHUNK_BYTES):
                 is_cut_here = is_over or len(chunk) == LOG_CHUNK_BYTES
-                if not (lines := chunk[: chunk.rfind(b"\n") + 1] or chunk * is_cut_here):
+                if not (lines := chunk[: chunk.rfind(b"\n") + 1] or (chunk if is_cut_here else b"")):
                     break
                 caller.wire.send_data(lines if lines.endswith(b"\n") else lines + b"\n")
                 offsets[index] = log.seek(offsets[index] + len(lines))

@@ -37,15 +37,15 @@ _OF_ONE_TASK = re.compile("SLURM_(NTASKS_PER_(GPU|TRES)|(GPUS|TRES)_PER_TASK)")
 _Wires = Dict[Tuple[str, str], Wire]
 
 
-class Gathered(NamedTuple):
-    """Each node twice, so that it can be called while its log is being read."""
+class JobNodes(NamedTuple):
+    """Two clients of the job's nodes, so that one can be called while its log is read."""
 
     client: NodeClient
     readers: NodeClient
 
 
 def read_nodefile(path: str) -> list[str]:
-    """A host for each line. PBS gives each process a line, so hosts repeat."""
+    """The hosts of PBS's node file. It gives each process a line, so they repeat."""
     try:
         with open(path, errors="replace") as file:
             return re.findall(r"[a-z0-9._-]+", file.read().lower())
@@ -54,7 +54,7 @@ def read_nodefile(path: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def gathered(folder: RunFolder, spec: BatchSpec, job_id: str | None) -> Iterator[Gathered]:
+def start_agents(folder: RunFolder, spec: BatchSpec, job_id: str | None) -> Iterator[JobNodes]:
     token, arrivals = os.urandom(16).hex(), typing.cast("queue.Queue[tuple[Hello, Wire]]", queue.Queue())
     wires: _Wires = {}
 
@@ -81,13 +81,13 @@ def gathered(folder: RunFolder, spec: BatchSpec, job_id: str | None) -> Iterator
         _await(wires, arrivals, starters, spec.about.nodes)
         discard(path)
         roster = Roster(spec.about.cluster, _members(folder, wires))
-        yield Gathered(*(_client(roster, wires, purpose) for purpose in ("join", "files")))
+        yield JobNodes(*(_client(roster, wires, purpose) for purpose in ("join", "files")))
     finally:
         discard(path)
         for wire in wires.values():
             with contextlib.suppress(OSError):
                 typing.cast(socket.socket, wire.stream).shutdown(socket.SHUT_RDWR)
-        give_up_at = time.monotonic() + END_WAIT_S * (len(wires) == 2 * spec.about.nodes)
+        give_up_at = time.monotonic() + (END_WAIT_S if len(wires) == 2 * spec.about.nodes else 0)
         for starter in starters:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 starter.wait(max(0, give_up_at - time.monotonic()))
@@ -99,13 +99,13 @@ def _client(roster: Roster, wires: _Wires, purpose: str) -> NodeClient:
 
 
 def _is_in_nodefile() -> bool:
-    """A script that is run outside any job keeps to loopback."""
+    """Whether this host is in a PBS job. Outside any, the script keeps to loopback."""
     hosts = read_nodefile(os.environ.get("PBS_NODEFILE", os.devnull))
     return socket.gethostname().lower().partition(".")[0] in {host.partition(".")[0] for host in hosts}
 
 
 def _own_addresses() -> list[str]:
-    """First the one that the host's name stands for, which is on the network that the site means."""
+    """This host's addresses. First is the one of its name, on the network that the site means."""
     real = [ip for name, ip in facts.interfaces().items() if not name.startswith(facts.UNREAL_INTERFACES)]
     named = facts.resolve_name(socket.gethostname())
     return sorted(real, key=lambda address: address != named) or ["127.0.0.1"]
@@ -162,7 +162,7 @@ def _await(
 
 
 def _members(folder: RunFolder, wires: _Wires) -> list[Member]:
-    """A node that is the head's own machine goes by the address at which the others have reached that."""
+    """The nodes with their addresses. The head's own is that at which the others reached it."""
     links = [
         typing.cast(socket.socket, wires[f"node{rank}", "join"].stream) for rank in range(len(wires) // 2)
     ]

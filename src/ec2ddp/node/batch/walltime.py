@@ -23,7 +23,7 @@ CLOCK_ERROR_S = 5
 
 
 def seconds(clock: str) -> int | None:
-    """Of `[[[days-]hours:]minutes:]seconds`. None for anything else, such as UNLIMITED."""
+    """Parse `[[[days-]hours:]minutes:]seconds`. None for anything else, such as UNLIMITED."""
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", clock):
         return None
     return sum(int(part) * unit for part, unit in zip(re.split("[-:]", clock)[::-1], (1, 60, 3600, 86400)))
@@ -39,7 +39,7 @@ class Walltime:
         return dict(re.findall(r"([\w.]+) ?= ?(\S+)", facts.tool(*ask, self._job_id) or ""))
 
     def watch(self, on_time: Callable[[], object]) -> None:
-        """Not every site lets a node ask, so what was requested counts until more is known."""
+        """Call `on_time` shortly before the end. Where a node may not ask, the request counts."""
         while True:
             told = self._attributes()
             if limit := told.get("TimeLimit") or told.get("Resource_List.walltime"):
@@ -59,7 +59,7 @@ class Walltime:
         return self._limit_s - (time.monotonic() - self._began)
 
     def may_go_on(self, is_wanted: bool, is_terminated: bool) -> bool:
-        """Not after a cancel, and not if Slurm has queued the job again by itself."""
+        """Whether to requeue: not after a cancel, and not if Slurm has done so by itself."""
         told = self._attributes() if self._is_slurm else {}
         is_preempted = told.get("PreemptTime", "None") != "None" and told.get("JobState") != "PENDING"
         is_late = (
@@ -68,7 +68,7 @@ class Walltime:
         return is_preempted or is_late or (is_wanted and not is_terminated)
 
     def requeue(self, folder: RunFolder) -> str:
-        """Returns the id of the job that goes on. Only a manager may have PBS run the same one again."""
+        """Queue the job again, and return its id. Under PBS only a manager may rerun the same job."""
         # The job is signalled just now, by Slurm for this very request. Children inherit SIG_IGN.
         for number in (signal.SIGTERM, *WARNINGS):
             signal.signal(number, signal.SIG_IGN)
@@ -83,5 +83,5 @@ class Walltime:
         raise NodeError(f"the scheduler refused to queue it again. `ec2ddp resume {folder.id}` goes on")
 
     def _is_queued_again(self) -> bool:
-        """A busy controller's answer may be lost, and one that has requeued the job by itself refuses."""
+        """Whether Slurm has requeued the job, though its answer was lost or a refusal."""
         return int(self._attributes().get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0))

@@ -46,7 +46,7 @@ def check_image(caller: Caller, reference: str, login: str | None) -> bool:
     env = _with_login(dict(os.environ), f"{caller.root.path}/docker", login)
     with contextlib.suppress(subprocess.TimeoutExpired):
         argv = ["docker", "manifest", "inspect", "--insecure", reference]
-        return not subprocess.run(argv, env=env, capture_output=True, timeout=facts.TOOL_WAIT_S).returncode
+        return not facts.capture(argv, facts.TOOL_WAIT_S, env=env).returncode
     return True
 
 
@@ -58,7 +58,7 @@ def pull_image(
     run: Callable[..., None],
     note: Callable[[str], None],
 ) -> PulledImage:
-    """A tag is looked up anew each time. One that only this node has, as after a build, will do too."""
+    """Pull an image anew. One that only this node has, as after a build, will do too."""
     if "sha256:" in reference and (image := _inspect(reference)):
         return image
     try:
@@ -111,7 +111,8 @@ class Container:
         # With the host's processes in sight, ranks are signalled, sampled and watched as they are outside.
         argv = ["docker", "run", "--rm", "-i", "--name", self._name, "--label", f"ec2ddp.run={paths.id}"]
         argv += ["--network=host", "--ipc=host", "--pid=host", "--log-driver=none", "--entrypoint=sh"]
-        argv += ["--user", f"{os.getuid()}:{os.getgid()}", *_mounts(paths, plan), *["--gpus=all"] * has_gpus]
+        argv += ["--user", f"{os.getuid()}:{os.getgid()}", *_mounts(paths, plan)]
+        argv += ["--gpus=all"] if has_gpus else []
         if os.path.exists("/dev/infiniband"):
             argv += ["--device=/dev/infiniband", "--ulimit=memlock=-1"]
         argv += [image.id, "-c", _LIFELINE]
@@ -150,7 +151,7 @@ class Container:
 
 
 def _mounts(paths: RunPaths, plan: Plan) -> list[str]:
-    """What the job may use is at the same path as outside. Its home is a folder of its own, for caches."""
+    """Docker's flags that keep the job's paths as they are outside, with a home of its own."""
     root, home = paths.root, os.path.expanduser("~")
     outside = [*map(root.data_path, read_index(root)), *filter(None, [scratch.folder_of(root)])]
     if plan.job.checkpoint_path:

@@ -31,7 +31,7 @@ def note_pushed(caller: Caller, pushed: list[str]) -> dict[str, str | None]:
 
 
 def make_durable(caller: Caller, destination: str) -> None:
-    """Before a push. Pushed data has no source to come back from, so it must not lie on the NVMe disks."""
+    """Move a destination off the NVMe disks, since pushed data has no source to return from."""
     root = caller.root
     wanted, fast = root.data_path(destination), scratch.folder_of(root)
     for name, url in read_index(root).items() if fast else ():

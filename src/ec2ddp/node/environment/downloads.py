@@ -23,7 +23,7 @@ from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import NodeError
 from ec2ddp.node.environment.data_index import WIPED, read_index
 from ec2ddp.node.environment.installers import RunCommand
-from ec2ddp.node.machine import scratch
+from ec2ddp.node.machine import facts, scratch
 from ec2ddp.node.output.logbook import Logbook
 
 # Before the key of a listing of files in the store's pool.
@@ -34,7 +34,7 @@ REPORT_EVERY_S = 10
 
 
 def pull_all(root: Root, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook) -> None:
-    """Also brings back what earlier runs had put on NVMe disks that a stop has since wiped."""
+    """Download the job's data, and what a stop has wiped of earlier runs' data."""
     index, fast = read_index(root), scratch.folder_of(root)
     wiped = {
         name: url[len(WIPED) :] if url.startswith(WIPED) else url
@@ -86,14 +86,14 @@ def _from_store(store: Store, key: str, path: str) -> None:
 
 
 def _from_s3(url: str, path: str, env: dict[str, str], run: RunCommand) -> None:
-    """A URL that ends in a slash is a folder."""
+    """Download with the aws command. A URL that ends in a slash is a folder."""
     aws = shutil.which("aws", path=env["PATH"])
     if not aws:
         raise NodeError(f"{url} needs the aws command, which this node lacks. Use `ec2ddp push` instead.")
     is_folder = url.endswith("/")
     argv = [aws, "s3", "ls", "--summarize", *(["--recursive"] if is_folder else []), url]
     try:
-        listed = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=LISTING_WAIT_S)
+        listed = facts.capture(argv, LISTING_WAIT_S, env=env)
     except subprocess.TimeoutExpired:
         raise NodeError(f"{url} could not be listed in {LISTING_WAIT_S} s.") from None
     size = re.search(r"Total Size: (\d+)", listed.stdout)

@@ -98,7 +98,7 @@ class Installer:
         return found or f"{tools}/bin/uv"
 
     def _borrow_torch(self) -> None:
-        """A lock file may leave PyTorch to the image, whose packages then lie below the locked ones."""
+        """Lay the locked packages over the image's, for a lock file that leaves PyTorch out."""
         (version, own, *_), (theirs, *bases) = (
             (facts.tool(python, "-c", _ABOUT) or "\n\n").splitlines()
             for python in (f"{self._prefix}/bin/python", self._setup.base_python)

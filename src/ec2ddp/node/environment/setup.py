@@ -8,12 +8,12 @@ import glob
 import os
 import re
 import shutil
-import time
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import copy_files, copy_tree, discard, remove_files
 from ec2ddp.core.files.documents import read_cache, read_listing, write_json
 from ec2ddp.core.files.listing import changed, list_files, signature
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
@@ -32,7 +32,7 @@ _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 def prepare(
     paths: RunPaths, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook
 ) -> dict[str, str]:
-    """Returns the variables that the job runs with."""
+    """Download and install what the job needs, and return the variables that it runs with."""
     waiting = functools.partial(logbook.note, "waiting for another run's setup to end")
     lock = locks.acquire(f"{paths.root.common}/setup.lock", OTHER_RUN_WAIT_S, waiting)
     if not lock:
@@ -80,7 +80,7 @@ def _own_libraries(prefix: str) -> list[str]:
 
 
 def _apply_edits(paths: RunPaths, prefix: str, logbook: Logbook) -> None:
-    """Project files that setup changed, unless the project has changed them since."""
+    """Copy in the project files that setup edited, unless the project has changed them since."""
     deployed = read_listing(paths.deployed)
     for name, original in read_listing(f"{prefix}.done").items():
         if deployed.get(name) == original:
@@ -91,7 +91,7 @@ def _apply_edits(paths: RunPaths, prefix: str, logbook: Logbook) -> None:
 
 
 def _editable_sources(prefix: str, work: str) -> list[str]:
-    """`pip install -e` records the folder that setup ran in. This run's own code takes its place."""
+    """This run's own folders for what `pip install -e` installed from the copy for setup."""
     sources: list[str] = []
     made = re.escape(f"{prefix}.made")
     for pattern in ("*.pth", "__editable__*.py"):
@@ -140,16 +140,13 @@ def _install(
 
 
 def _wait_for_first_boot(logbook: Logbook) -> None:
-    """SSH answers before cloud-init and automatic upgrades have let go of the package manager."""
-    deadline = time.monotonic() + FIRST_BOOT_WAIT_S
+    """Wait until cloud-init and automatic upgrades have let go of the package manager."""
     if _is_booting():
         logbook.note("waiting for the first boot to release the package manager")
-    while _is_booting():
-        if time.monotonic() > deadline:
-            raise NodeError(
-                f"cloud-init or apt is still busy after {FIRST_BOOT_WAIT_S} s, so setup has not run. Retry."
-            )
-        time.sleep(0.2)
+    if not wait_until(lambda: not _is_booting(), FIRST_BOOT_WAIT_S, 0.2):
+        raise NodeError(
+            f"cloud-init or apt is still busy after {FIRST_BOOT_WAIT_S} s, so setup has not run. Retry."
+        )
 
 
 def _is_booting() -> bool:

@@ -44,7 +44,7 @@ def logs(folder: str) -> list[str]:
 
 
 def chosen_network(path: str, start: int = 0) -> str | None:
-    """None until NCCL has chosen. The plugin's name proves nothing, for it can choose TCP too."""
+    """The network that a log shows NCCL using, if any. The plugin can choose TCP too."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         file.seek(start)
         text = file.read(LOG_BYTES).decode(errors="replace")

@@ -9,7 +9,7 @@ import socket
 import struct
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 from ec2ddp.core.rpc.server import Caller
 
@@ -18,18 +18,16 @@ UNREAL_INTERFACES = ("lo", "docker", "virbr", "br-")
 _SIOCGIFADDR = 0x8915
 
 
+def capture(argv: Sequence[str], wait_s: float, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a program with no input, and keep its output as text."""
+    null = subprocess.DEVNULL
+    return subprocess.run(argv, stdin=null, capture_output=True, errors="replace", timeout=wait_s, **options)
+
+
 def tool(*argv: str, wait_s: float = TOOL_WAIT_S, apart: bool = False) -> str | None:
     """A program's output, or None if it is missing, fails or hangs. `apart` gives it its own session."""
     try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=wait_s,
-            start_new_session=apart,
-        )
+        done = capture(argv, wait_s, start_new_session=apart)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return None if done.returncode else done.stdout
@@ -87,7 +85,7 @@ def interface_of(address: str) -> str | None:
 
 
 def network_bytes(interface: str | None) -> list[int] | None:
-    """Received and sent so far."""
+    """The bytes that an interface has received and sent so far."""
     with contextlib.suppress(OSError), open("/proc/net/dev") as table:
         for row in table:
             name, _, counters = row.partition(":")

@@ -11,28 +11,8 @@ from ec2ddp.node.machine import facts
 # The Xids that Amazon EKS's node monitoring agent takes for faults of the node. Others, such as 13 and 31,
 # are a program's own.
 HARDWARE_XIDS = {
-    46,
-    48,
-    54,
-    62,
-    63,
-    64,
-    74,
-    79,
-    95,
-    109,
-    110,
-    119,
-    120,
-    136,
-    140,
-    142,
-    143,
-    151,
-    155,
-    156,
-    158,
-}
+    46, 48, 54, 62, 63, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158,
+}  # fmt: skip
 _XID = re.compile(r"NVRM: Xid \(([^)]*)\): (\d+)")
 
 
@@ -48,7 +28,7 @@ def faults(expected: int | None) -> list[str]:
     if not found:
         missing = ["nvidia-smi fails, hangs or finds no GPU"]
     else:
-        missing = [f"nvidia-smi finds {found} of its {expected} GPUs"] * (found < (expected or 0))
+        missing = [f"nvidia-smi finds {found} of its {expected} GPUs"] if found < (expected or 0) else []
     return [*missing, *_xids(), *(_memory_errors() if found else [])]
 
 
@@ -56,7 +36,9 @@ def _xids() -> list[str]:
     # Ubuntu keeps dmesg for root, but lets the login user read the journal.
     log = facts.tool("dmesg") or facts.tool("journalctl", "--dmesg", "--quiet", "--grep", "NVRM: Xid") or ""
     seen = Counter((int(xid), device) for device, xid in _XID.findall(log) if int(xid) in HARDWARE_XIDS)
-    return [f"Xid {xid} on {device}" + f" ({n} times)" * (n > 1) for (xid, device), n in seen.items()]
+    return [
+        f"Xid {xid} on {device}" + (f" ({n} times)" if n > 1 else "") for (xid, device), n in seen.items()
+    ]
 
 
 def _memory_errors() -> list[str]:

@@ -12,6 +12,7 @@ from typing import Iterator, NamedTuple
 
 from ec2ddp.core.codec import decode
 from ec2ddp.errors import NodeError
+from ec2ddp.node.machine.facts import capture
 
 ACTIVATION_WAIT_S = 120
 CONDA_HOMES = ("/opt/conda", "~/miniforge3", "~/miniconda3", "~/anaconda3")
@@ -46,7 +47,7 @@ class Interpreter(NamedTuple):
 
 
 def find(python: str | None, activate: str | None, preferred: str | None) -> Interpreter:
-    """A choice that the user made is never replaced by another. Otherwise the first with torch wins."""
+    """Describe the Python that the user has chosen, or else the first that has torch."""
     if python or activate:
         return _describe(os.path.expanduser(python or "python"), activate)
     without_torch = []
@@ -82,14 +83,7 @@ def _describe(python: str, activate: str | None) -> Interpreter:
         if not shutil.which(python):
             raise NodeError(f"{what} does not exist. Correct --python.")
     try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=ACTIVATION_WAIT_S,
-        )
+        done = capture(argv, ACTIVATION_WAIT_S)
         found = decode(Interpreter, json.loads(done.stdout.rstrip().rpartition("\n")[2]))
     except subprocess.TimeoutExpired:
         raise NodeError(f"{what} did not finish in {ACTIVATION_WAIT_S} s.") from None

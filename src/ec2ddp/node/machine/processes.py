@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 
 
 def set_limits(limits: dict[str, list[int]]) -> None:
-    """Those that the user's activation command has changed, and otherwise as many open files as may be."""
+    """Take the resource limits that the activation has changed, and allow many open files."""
     own = {
         name: list(resource.getrlimit(getattr(resource, name))) for name in limits if hasattr(resource, name)
     }
@@ -53,7 +53,7 @@ def adopt_orphans() -> None:
 
 
 def _reap_orphans() -> None:
-    """A child that is still unclaimed at a second look is one that nobody here is waiting for."""
+    """Reap the dead children that nobody has claimed by a second look."""
     unclaimed: set[int] = set()
     while True:
         time.sleep(REAP_EVERY_S)
@@ -132,7 +132,7 @@ def terminate(pids: list[int], grace_s: float, were_told: bool = False) -> None:
 
 
 def open_for_writing(pids: Iterable[int]) -> set[str]:
-    """Empty where there is no /proc."""
+    """The files that these processes hold open for writing. Empty with no /proc."""
     found = set()
     for link in (link for pid in pids for link in glob.glob(f"/proc/{pid}/fd/*")):
         with contextlib.suppress(OSError):
@@ -142,7 +142,7 @@ def open_for_writing(pids: Iterable[int]) -> set[str]:
 
 
 def cpu_seconds(pids: Iterable[int]) -> dict[int, float]:
-    """Empty where there is no /proc."""
+    """The processor time that each process has used. Empty with no /proc."""
     used = {}
     for pid in pids:
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:

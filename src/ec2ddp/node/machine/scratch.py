@@ -7,10 +7,10 @@ import glob
 import os
 import shutil
 import sys
-import time
 from typing import Callable
 
 from ec2ddp.core.files import locks
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import Root
 from ec2ddp.node.machine import facts
 
@@ -29,7 +29,7 @@ done"""
 
 
 def claim(root: Root) -> None:
-    """Only on hosts that ec2ddp has made: a machine of the user's is left as it is."""
+    """Link the root to the NVMe disks, if there are any. It is for hosts that ec2ddp has made."""
     has_disks = glob.glob("/dev/disk/by-id/nvme-Amazon_EC2_NVMe_Instance_Storage_*")
     if os.path.ismount(MOUNT) or (has_disks and os.path.isdir(os.path.dirname(MOUNT))):
         with contextlib.suppress(FileExistsError):
@@ -44,11 +44,9 @@ def ready(root: Root, note: Callable[[str], object]) -> bool:
     """Make what a stop has wiped. If the disks do not come, the durable one serves instead."""
     if not (folder := folder_of(root)):
         return False
-    give_up_at = time.monotonic() + MOUNT_WAIT_S
     if folder.startswith(MOUNT) and not os.path.ismount(MOUNT):
         note("waiting for the NVMe disks")
-        while not os.path.ismount(MOUNT) and time.monotonic() < give_up_at:
-            time.sleep(0.5)
+        wait_until(lambda: os.path.ismount(MOUNT), MOUNT_WAIT_S, 0.5)
     if folder.startswith(MOUNT) and (why := _why_unfit(root, folder)):
         note(f"data and caches go on the slower disk, because {MOUNT} {why}")
         folder = f"{root.path}/scratch.durable"
@@ -78,7 +76,7 @@ def _made(folder: str) -> bool:
 
 
 def _link(target: str, path: str) -> None:
-    """What is at `path` already stays, unless it is a link to the NVMe disks that has no use any more."""
+    """Make a link, in place of nothing but an outdated one to the NVMe disks."""
     with contextlib.suppress(OSError):
         if os.readlink(path).startswith(f"{MOUNT}/ec2ddp") and os.readlink(path) != target:
             os.unlink(path)
@@ -88,7 +86,7 @@ def _link(target: str, path: str) -> None:
 
 
 def take_in_docker(root: Root, note: Callable[[str], None]) -> None:
-    """Before a pull. A Docker that holds anything, as from an AMI of the user's, stays where it is."""
+    """Move Docker's data to the NVMe disks, unless it holds images already."""
     folder = folder_of(root) or ""
     if not folder.startswith(MOUNT) or not (lock := locks.acquire(f"{folder}/docker.lock", DOCKER_WAIT_S)):
         return

@@ -104,7 +104,7 @@ class _Ending(NamedTuple):
 
 
 def last_real_exception(log: str) -> str | None:
-    """For a log in which a node's ranks cannot always be told apart."""
+    """The last real error in a log, whose ranks cannot always be told apart."""
     lines, found = log.splitlines(), []
     for source in _by_source(lines):
         errors = _errors([line for _, line in source])
@@ -120,7 +120,7 @@ def last_real_exception(log: str) -> str | None:
 
 
 def first_real_error(reports: list[Exit]) -> Outcome:
-    """`reports` are in the order in which the head heard of them. No two nodes' clocks are compared."""
+    """Find the cause among ranks' exits, given in the order heard. No clocks are compared."""
     endings = [_ending(report) for report in reports]
     cause = max(endings, key=_suspicion)
     if not _is_real(cause) and any(one.kind == _Kind.TIMED_OUT for one in _workers(endings)):
@@ -150,7 +150,7 @@ def _kind(message: str) -> _Kind:
 
 
 def _message(texts: list[str], line: int) -> str:
-    """NCCL gives the particulars on the lines after its error."""
+    """An error's text, with the particulars that NCCL gives on the lines after it."""
     following = texts[line + 1 : line + 5] if re.search("NCCL [eE]rror", texts[line]) else []
     details = itertools.takewhile(lambda text: text and not text.startswith("["), following)
     return " ".join([texts[line], *details])
@@ -207,7 +207,7 @@ def _led_to(earlier: _Error, later: _Error) -> bool:
 
 
 def _last_errors(lines: list[str]) -> list[_Error]:
-    """Those that a process ended with, from the one that set off the others."""
+    """The errors that a process ended with, from the one that set off the others."""
     errors = _errors(lines)
     last = errors[-1:]
     for error in reversed(errors[:-1]):
@@ -239,7 +239,7 @@ def _ending(report: Exit) -> _Ending:
 
 
 def _mentioned(tail: str) -> _Kind:
-    """A job may catch a peer's loss, and say so in its own words."""
+    """Find a peer's loss that the job has caught, and reported in its own words."""
     texts = [_text(line) for line in tail.splitlines()]
     said = [text for text in texts if not (_FRAME.match(text) or _CHATTER.match(text))]
     kinds = [_kind(text) for text in said[-_PARTING_LINES:]]
@@ -314,7 +314,7 @@ def _who(reports: list[Exit], are_some: bool) -> str:
 
 
 def _ranks(reports: list[Exit]) -> str:
-    """As in "ranks 0-2, 5"."""
+    """Write ranks as in "ranks 0-2, 5"."""
     ranks = sorted(report.rank for report in reports if report.rank is not None)
     groups = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
     spans = [[rank for _, rank in group] for _, group in groups]

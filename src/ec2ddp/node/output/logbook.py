@@ -36,7 +36,7 @@ class Logbook:
             self.redact = masker(secrets)
 
     def note(self, message: str) -> None:
-        """A line from ec2ddp itself."""
+        """Add a line from ec2ddp itself."""
         self.append(self.node, f"ec2ddp: {message}\n".encode(errors="replace"))
 
     def append(self, label: str, lines: bytes) -> bytes:

@@ -14,7 +14,7 @@ DISTINCTIVE_LENGTH = 6
 
 
 def secret_patterns(secrets: Iterable[str]) -> list[str]:
-    """Longest first, in case one holds another."""
+    """Patterns for each form of the secrets, longest first in case one holds another."""
     patterns = set()
     for secret in secrets:
         lines = [line.strip() for line in secret.splitlines() if line.strip()]
@@ -38,7 +38,7 @@ def masker(secrets: Iterable[str]) -> Callable[[bytes], bytes]:
 
 
 def _escaped(text: str) -> set[str]:
-    """As it is, and as Python, JSON, a shell or a URL would write it."""
+    """A text as it is, and as Python, JSON, a shell or a URL would write it."""
     raw = os.fsencode(text)
     quoted = [repr(text), ascii(text), repr(raw)[1:], json.dumps(text), json.dumps(text, ensure_ascii=False)]
     forms = {text, text.replace("'", "'\\''"), quote(raw), quote(raw, safe=""), quote_plus(raw)}

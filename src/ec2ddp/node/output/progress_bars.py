@@ -12,7 +12,7 @@ _CURSOR_UP = re.compile(rb"\x1b\[\d*A")
 
 
 class Bars:
-    """Those of one stream of output."""
+    """The progress bars of one stream of output."""
 
     def __init__(self) -> None:
         self._drawn = time.monotonic()
@@ -24,7 +24,7 @@ class Bars:
         return due
 
     def thinned(self, lines: bytes) -> bytes:
-        """Takes and returns whole lines."""
+        """Drop the frames that are not due from whole lines."""
         if not (may_redraw(lines) or self._stacked):
             return lines
         return b"".join(text + b"\n" for line in lines[:-1].split(b"\n") for text in self.shown(line))
@@ -55,7 +55,7 @@ def last_frame(line: bytes) -> bytes:
 
 
 def thinned_log(lines: bytes, sources: dict[bytes, Bars]) -> bytes:
-    """For whole lines that have their prefixes already. `sources` is kept from one call to the next."""
+    """Thin the bars in whole, prefixed lines. `sources` is kept from one call to the next."""
     if not may_redraw(lines):
         return lines
     return b"".join(

@@ -45,11 +45,12 @@ class StackGroup:
         shown = self.frames[:SHOWN_FRAMES]
         shown += [self.line] if self.line and self.line not in shown else []
         lines = shown or ["no answer: it is suspended, stuck in a driver, or has no Python of its own"]
-        return "\n    ".join([self.who + ", which the others may be waiting for" * self.is_odd + ":", *lines])
+        title = f"{self.who}, which the others may be waiting for:" if self.is_odd else f"{self.who}:"
+        return "\n    ".join([title, *lines])
 
 
 def frames_of(dump: str, work: str) -> list[str]:
-    """From what faulthandler wrote. It escapes every letter that is not ASCII."""
+    """Parse what faulthandler wrote, which escapes every letter that is not ASCII."""
     prefix = work.encode("ascii", "backslashreplace").decode() + "/"
     return [
         f"{path[len(prefix) :] if path.startswith(prefix) else path}:{line} in {function}"
@@ -58,7 +59,7 @@ def frames_of(dump: str, work: str) -> list[str]:
 
 
 def grouped(stacks: list[Stack]) -> list[StackGroup]:
-    """The odd ranks first: those that do not wait in PyTorch, or else the fewest."""
+    """Group like stacks, the odd first: those that do not wait in PyTorch, or else the fewest."""
     alike: dict[tuple[str, ...], list[Stack]] = {}
     for stack in sorted(stacks, key=lambda stack: stack.rank):
         # A library lies elsewhere on each node that has an environment of its own.

@@ -81,7 +81,7 @@ def _with_sizes(job: ResolvedJob, site: Site) -> ResolvedJob:
 
 
 def _shell(job: ResolvedJob, site: Site) -> Process:
-    """torchrun takes a flag's default from PET_ and its name, so a bare one forms one job of all nodes."""
+    """Run shell text. A bare torchrun in it forms one job of all nodes, by its PET_ variables."""
     place = {
         "NNODES": str(site.nodes),
         "NODE_RANK": str(site.node_rank),
@@ -100,7 +100,7 @@ def _shell(job: ResolvedJob, site: Site) -> Process:
 
 
 def _accelerate(job: ResolvedJob, site: Site) -> Process:
-    """The user's own settings, but for those that say where the job runs."""
+    """Run accelerate with the user's settings, but for those that say where the job runs."""
     settings, path = job.accelerate_settings, f"{site.folder}/accelerate.yaml"
     if (kind := settings.get("distributed_type")) not in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         kind = "MULTI_GPU" if site.world_size > 1 else "NO"  # On CPUs too, where MULTI_CPU would need MPI.

@@ -32,7 +32,7 @@ class NodeFacts(NamedTuple):
     launchers: tuple[str, ...] = ()
 
     def devices(self, share: int, shares: int) -> list[str]:
-        """Nodes on one machine each get a share of its GPUs, because NCCL refuses two ranks on one."""
+        """One share of the GPUs. Nodes on one machine share, as NCCL refuses two ranks on a GPU."""
         devices = [str(index) for index in range(len(self.gpus))]
         if self.visible_gpus is not None and self.gpus:
             devices = [device for device in self.visible_gpus.split(",") if device not in ("", "-1")]
@@ -72,7 +72,7 @@ def why_on_cpu(job: ResolvedJob, node: NodeFacts, expected: int | None) -> str |
 
 
 def gpus_per_node(job: ResolvedJob, nodes: dict[str, NodeFacts], roster: Roster) -> int:
-    """A node that has lost GPUs counts as it should be. The run then names the fault before it starts."""
+    """How many GPUs each node has, or should have. The run itself names one that lacks some."""
     shares, chosen = len(nodes) if roster.one_machine else 1, job.env.get("CUDA_VISIBLE_DEVICES")
     counts = {
         name: len(

@@ -100,7 +100,7 @@ class Activity:
         return frames_of(dump, os.path.realpath(self._paths.work))
 
     def quiet_s(self) -> float:
-        """Since the job last printed, changed a file, or was seen to work."""
+        """Seconds since the job last printed, changed a file, or was seen to work."""
         quiet_s = time.monotonic() - self._logbook.last_output if self.is_launched else 0
         timeout_s = self._plan.job.hang_timeout_s or math.inf
         if quiet_s <= timeout_s / 2:

@@ -78,7 +78,7 @@ class Coordinator:
             threading.Thread(target=loop, daemon=True).start()
 
     def _beat(self) -> None:
-        """So that each follower knows that its coordinator is alive."""
+        """Show each follower that its coordinator is alive."""
         while True:
             for wire in list(self._wires.values()):
                 with contextlib.suppress(OSError):
@@ -154,7 +154,7 @@ class Coordinator:
             return ended
 
     def _with_cause(self, outcome: Outcome) -> Outcome:
-        """Whether the hardware or the script has failed."""
+        """Add to a failure whether the hardware or the script is its cause."""
         try:
             fault = _first_fault(self._ask(Steps.diagnose)) if self._has_gpus else None
         except _Ended as later:

@@ -18,7 +18,7 @@ LOOK_EVERY_S = 2
 
 @contextlib.contextmanager
 def watching(paths: RunPaths, note: Callable[[str], None]) -> Iterator[None]:
-    """Around one launch of the ranks. NCCL's lines are in its own files, or else in the run's log."""
+    """Note which network NCCL chooses during one launch, from its own files or the run's log."""
     discard(*efa.logs(paths.hooks))
     start, over = os.path.getsize(paths.log), threading.Event()
 

@@ -26,10 +26,10 @@ from ec2ddp.node.machine.interpreter import Interpreter
 from ec2ddp.node.planning.planner import build_plan
 from ec2ddp.node.runner.coordinator import Coordinator
 from ec2ddp.node.runner.follower import Follower
-from ec2ddp.node.runner.liveness import hang_up_if_gone
 from ec2ddp.node.runner.messages import Opening, Ports, Start
 from ec2ddp.node.runner.steps import LOSS_GRACE_S, Steps
 from ec2ddp.node.runs import outputs, records, workspace
+from ec2ddp.node.runs.links import hang_up_if_gone
 
 # How long a node may be out of reach. With --restarts, the user has asked for a run that holds on.
 PATIENCE_S, RESTARTS_PATIENCE_S = 8.4, 60
@@ -101,7 +101,7 @@ class Runner:
 
 
 def reserve_port() -> socket.socket:
-    """Bound but not listening: the kernel gives the port to nobody else, yet PyTorch can still bind it."""
+    """Bind a port without listening, so that nobody else is given it, yet PyTorch can bind it."""
     holder = socket.socket()
     holder.bind(("", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -161,6 +161,6 @@ def main() -> None:
         discard(paths.stop, paths.lock)
     if mirror and not is_stored:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        mirror.see_through()
+        mirror.finish()
     if busy:
         discard(storing)

@@ -42,7 +42,7 @@ class StepOrder(NamedTuple):
 
 
 class StepReport(NamedTuple):
-    """To the coordinator."""
+    """What a node tells the coordinator."""
 
     event: Literal["join", "beat", "stop", "done", "error", "ranks_failed", "lost"]
     order: int | None = None

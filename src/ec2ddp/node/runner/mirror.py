@@ -91,8 +91,8 @@ class RunMirror:
             # Outputs must not crowd out the next saves.
             copy_run(store, paths, plan, 0 if final or not newest else 2 * newest.size)
 
-    def see_through(self) -> None:
-        """After the run's end. The node counts as busy meanwhile, so its idle limit waits."""
+    def finish(self) -> None:
+        """Repeat the last copy until it works. The node counts as busy meanwhile."""
         tries = itertools.count() if self.is_awaited else range(DURABLE_TRIES)
         for _ in tries:
             # A new attempt of the run takes over.
@@ -106,7 +106,7 @@ class RunMirror:
 
 
 def copy_again(caller: Caller) -> None:
-    """For a new door, whose disk is empty."""
+    """Copy all of this node's runs to a new door, whose disk is empty."""
     entry.in_background("runner.mirror", caller.root.path)
 
 
@@ -119,4 +119,4 @@ def main() -> None:
                 and plan.store
                 and plan.store.host != plan.node
             ):
-                RunMirror(root.run(run.id), plan, lambda _: None).see_through()
+                RunMirror(root.run(run.id), plan, lambda _: None).finish()

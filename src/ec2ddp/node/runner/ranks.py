@@ -25,14 +25,14 @@ class _Process(NamedTuple):
         return os.path.basename(self.argv[0]).startswith("python") and not _LAUNCHER.search(program)
 
     def is_rank_below(self, parent: _Process) -> bool:
-        """As Lightning and `mp.spawn` start them. PyTorch names its data loaders."""
+        """Whether its parent started it as a rank, as Lightning and `mp.spawn` do."""
         is_spawned = "--multiprocessing-fork" in self.argv and "--multiprocessing-fork" not in parent.argv
         is_numbered = self.env.get("LOCAL_RANK", "0") != parent.env.get("LOCAL_RANK", "0")
         return self.runs_a_script and self.name != "pt_data_worker" and (is_spawned or is_numbered)
 
 
 def find_ranks(run_folder: str) -> list[tuple[int | None, int]]:
-    """Each with its rank, where its variables tell it."""
+    """The processes that are ranks, each with its number where its variables tell it."""
     parents = processes.parents_of(processes.of_run(run_folder, os.getpid()))
     known = {pid: found for pid in sorted(parents) if (found := _read(pid))}
 

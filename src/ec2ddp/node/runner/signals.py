@@ -35,7 +35,7 @@ class Signals:
 
     @property
     def ranks_were_told(self) -> bool:
-        """A scheduler whose SIGTERM reaches the runner sends it to every process."""
+        """Whether the ranks have had SIGTERM, which a scheduler sends to every process."""
         return self._is_batch and signal.SIGTERM in self._got
 
     @property
@@ -63,7 +63,7 @@ class Signals:
         return True
 
     def pass_on(self, number: int) -> None:
-        """Once, though the batch script and the node's agent may both ask, and the ranks may have had it."""
+        """Give the ranks a signal once, though several may ask and they may have had it."""
         with self._passing:
             if time.monotonic() - self._passed.get(number, -math.inf) < SAME_SIGNAL_S:
                 return

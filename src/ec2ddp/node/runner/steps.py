@@ -106,7 +106,7 @@ class Steps:
         return None
 
     def check(self) -> list[str] | None:
-        """Returns the faults of its GPUs that forbid a start, or None if it has no GPU to look after."""
+        """Check the links and GPUs. Returns the faults that forbid a start, or None with no GPU."""
         plan, note = self._plan, self.logbook.note
         records.update_state(self._paths, started=plan.about.started or time.time())
         # Every node has reached the head. Reaching the next one shows that each takes connections too.
@@ -190,5 +190,5 @@ class Steps:
         return exits
 
     def save(self, ending: str | None) -> bool:
-        """On the head, once all have halted. Returns whether the run has a save."""
+        """Take the last save, on the head. Returns whether the run has any."""
         return bool(self._saver and self._saver.finish(ending))

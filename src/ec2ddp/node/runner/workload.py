@@ -77,7 +77,7 @@ class Workload:
         threading.Thread(target=self._pump, daemon=True).start()
 
     def run(self, argv: list[str], folder: str, env: dict[str, str], what: str) -> None:
-        """One step of setup, to its end. Only `halt` cuts it short."""
+        """Run one command of the setup to its end. Only `halt` cuts it short."""
         source = Source(self._logbook, None)
         returncode = self._spawn(argv, folder, env, source).wait()
         self._drain()
@@ -245,10 +245,10 @@ class Workload:
         # mpirun starts a rank wherever its daemon is. A shell script may have changed the folder on purpose.
         is_mpi, job = self._plan.job.launch_with == "mpirun", self._plan.job
         script = _RANK_HOOK.format(
-            enter=f"cd {shlex.quote(self._paths.work)} || exit" * is_mpi,
+            enter=f"cd {shlex.quote(self._paths.work)} || exit" if is_mpi else "",
             hooks=shlex.quote(hooks),
             python=shlex.quote(self._plan.python),
-            wrapper="".join(f"{shlex.quote(word)} " for word in job.wrapper) * is_mpi,
+            wrapper="".join(f"{shlex.quote(word)} " for word in job.wrapper) if is_mpi else "",
         )
         write_text(f"{hooks}/python", script, 0o700)
         remote_shell = shlex.join(entry.command("runner.mpi_shell", self._paths.plan))
@@ -266,7 +266,7 @@ class Workload:
 
     @property
     def _has_deaf_launcher(self) -> bool:
-        """Under a scheduler, a launcher leaves signals to its ranks."""
+        """Whether the launcher leaves signals to its ranks, as it must under a scheduler."""
         return bool(self._plan.about.batch) and self._plan.job.launch_with not in (
             "command",
             "spawn",
@@ -314,7 +314,7 @@ class Workload:
                     source.finish()
 
     def _read_ready(self) -> int:
-        """Returns how many bytes there were, with the end of a pipe counting as one."""
+        """Read the pipes that have data, and count the bytes. The end of a pipe counts as one."""
         size = 0
         with self._changed:
             for key, _ in self._selector.select(0):

@@ -25,7 +25,7 @@ def code_version(caller: Caller, project: str) -> str | None:
 
 
 def set_code_version(caller: Caller, project: str, version: str | None, remove: list[str]) -> None:
-    """A version of None marks the tree as being changed, so that a deploy cut short is not trusted."""
+    """Label the deployed tree. None marks it as changing, so a cut deploy is not trusted."""
     write_json(caller.root.code_version(project), version)
     os.makedirs(caller.root.code(project), exist_ok=True)  # A project may have no files.
     remove_files(caller.root.code(project), remove)
@@ -53,7 +53,7 @@ def claim(root: Root, project: str, listing: Listing, destination: str) -> bool:
 
 
 def make(root: Root, project: str) -> None:
-    """A deploy may change the project meanwhile. That is harmless, because `claim` compares every file."""
+    """Make the ready copy. A deploy meanwhile is harmless, for `claim` compares every file."""
     code, ready = root.code(project), root.next_copy(project)
     if not (lock := locks.acquire(f"{ready}.lock", 0)):
         return

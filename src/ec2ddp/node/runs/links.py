@@ -1,17 +1,25 @@
-"""A runner's connections: to the other nodes of its run, and to the store."""
+"""Connects a runner to the store and to the other nodes, and notices when one of those is gone."""
 
 from __future__ import annotations
 
 import contextlib
+import socket
+import threading
+import time
+import typing
 
 from ec2ddp.core.paths import RunPaths
-from ec2ddp.core.rpc.wire import Hello, Purpose, Wire, dial
+from ec2ddp.core.rpc.wire import SILENCE_S, Hello, Purpose, Wire, dial
 from ec2ddp.core.run.outcomes import no_connection
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import NodeError
 
 CONNECT_WAIT_S = 6
+PROBE_EVERY_S = 0.3
+# Both ends speak once a second, so this much silence is worth a probe.
+SUSPECT_AFTER_S = 1.5
+FROZEN_AFTER_S = 3
 
 
 class Links:
@@ -34,7 +42,7 @@ class Links:
         return self._store
 
     def store_for_saves(self) -> Store | None:
-        """With no store apart from the nodes, that is the head's disk, and for the head the next node's."""
+        """Where saves get a second home: the store, else the head's disk, or for it node1's."""
         from ec2ddp.core.store.folder import RemoteFolder
 
         if self._plan.keeps_saves_in_store:
@@ -44,3 +52,31 @@ class Links:
         return RemoteFolder(
             lambda: contextlib.closing(self.connect(0 if self._plan.node_rank else 1, "files"))
         )
+
+
+def hang_up_if_gone(wire: Wire, address: str, port: int, patience_s: float, may_freeze: bool = False) -> None:
+    """Close a wire once its node takes no new connection, as even a busy node's kernel does.
+
+    It also does so as soon as a link is back, while the old connection still waits to send again.
+    With `may_freeze`, a scheduler can suspend both ends for any length of time.
+    """
+    connection = typing.cast(socket.socket, wire.stream)
+    connection.settimeout(None if may_freeze else 2 * patience_s + SILENCE_S)
+
+    def watch() -> None:
+        reached = woke = time.monotonic()
+        while True:
+            last, woke = woke, time.monotonic()
+            reached = woke if may_freeze and woke - last > FROZEN_AFTER_S else reached
+            if (silent_s := woke - max(wire.heard, reached)) >= patience_s:
+                break
+            if silent_s < SUSPECT_AFTER_S:
+                time.sleep(SUSPECT_AFTER_S - silent_s)
+                continue
+            with contextlib.suppress(OSError), socket.create_connection((address, port), PROBE_EVERY_S):
+                reached = time.monotonic()
+            time.sleep(max(0, woke + PROBE_EVERY_S - time.monotonic()))
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+    threading.Thread(target=watch, daemon=True).start()

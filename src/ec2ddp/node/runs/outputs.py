@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 def list_outputs(caller: Caller, run: str) -> list[Part] | None:
-    """None if this node has no such run. While it goes on, its checkpoint may be half written."""
+    """List a run's outputs here, if any. While it goes on, its checkpoint is left out."""
     paths = caller.root.run(run)
     if not os.path.exists(paths.plan):
         return None
@@ -96,7 +96,7 @@ def rescue(paths: RunPaths) -> None:
 
 
 def _written_through_links(paths: RunPaths) -> Listing:
-    """Linked folders are shared between runs. What changed in them while this one ran is its own."""
+    """What changed in shared, linked folders while this run went on."""
     state, found = records.read_state(paths), {}
     start_ns, end_ns = (int((state.get(key) or 1e11) * 1e9) for key in ("linked", "ended"))
     for name in read_listing(paths.inputs):

@@ -20,7 +20,7 @@ from ec2ddp.node.machine import guard
 
 
 def _with_vanished(state: Document) -> Document:
-    """Format 1 told a vanished node from a reclaimed one by the wording alone."""
+    """Migrate format 1, which told a vanished node from a reclaimed one by the wording."""
     return {**state, "vanished": state.get("reason") == f"{state.get('lost')} was lost"}
 
 
@@ -35,7 +35,7 @@ def read_state(paths: RunPaths) -> Document:
 
 
 def begin(paths: RunPaths, about: RunInfo) -> None:
-    """A new attempt forgets how the last one ended."""
+    """Record the start of an attempt, and forget how the last one ended."""
     old = read_state(paths)
     kept = {key: old.get(key) for key in ("linked", "launched")}
     STATE.write(paths.state, {"state": "running", **kept, **goodput.carried(about)})
@@ -60,7 +60,7 @@ def update_state(paths: RunPaths, **changes: Any) -> None:
 
 
 def describe(paths: RunPaths) -> RunInfo | None:
-    """None if this node has no such run."""
+    """The run as this node knows it, or None if it has no such run."""
     # Asked before the state is read: a runner writes its last state, then lets go of the lock.
     alive = locks.is_held(paths.lock)
     run = RunInfo(paths.id, paths.id, "", "running" if alive else "interrupted", 0, 0, 0)
@@ -83,7 +83,7 @@ def describe_all(root: Root) -> list[RunInfo]:
 
 
 def ask_to_stop(paths: RunPaths, why: StopReason) -> None:
-    """The first reason stands."""
+    """Ask the runner to stop the run. The first reason stands."""
     try:
         if not os.path.exists(paths.stop):
             write_json(paths.stop, why)

@@ -36,7 +36,7 @@ _RECORDS = ("state.json", "plan.json")
 
 @dataclass(frozen=True)
 class _Index:
-    """A bucket knows no times or modes, so each copy lists its own files."""
+    """The files of a copy, with the times and modes that a bucket does not keep."""
 
     files: Listing
 
@@ -52,7 +52,7 @@ def stored_files(store: Store, node: str, run_id: str) -> Listing:
 
 
 def stored_run(store: Store, node: str, run_id: str) -> RunInfo | None:
-    """As it stood when it was last copied. That moment is its `ended`, if it was going then."""
+    """The run as it was last copied. That moment is its `ended`, if it was going then."""
     key = copy_key(node, run_id)
     try:
         plan, state = (
@@ -83,7 +83,7 @@ def copy_run(store: Store, paths: RunPaths, plan: Plan, room_for_saves: int) -> 
     with contextlib.suppress(DamagedError):
         index = read_document(store, f"{key}/index.json", _INDEX)
     sent = dict(index.files) if index else {}
-    is_over = store_record(store, paths, plan)
+    is_over = store_record(store, paths, plan)  # First, so that a copy which is cut short says so.
     sources = _sources(paths, is_over)
     present = {name: entry for name, (_, entry) in sources.items()}
     wanted = changed(present, sent)
@@ -110,7 +110,7 @@ def copy_run(store: Store, paths: RunPaths, plan: Plan, room_for_saves: int) -> 
 
 
 def store_record(store: Store, paths: RunPaths, plan: Plan, is_complete: bool = False) -> bool:
-    """Before the outputs, so that a copy which is cut short says so. Returns whether the run is over."""
+    """Store the plan and the state, and return whether the run is over."""
     key, state = copy_key(plan.part, paths.id), records.read_state(paths)
     is_short = state.get("ended") and not is_complete
     problem = f"{plan.node}: the last copy of its outputs has not been finished." if is_short else None
@@ -120,7 +120,7 @@ def store_record(store: Store, paths: RunPaths, plan: Plan, is_complete: bool = 
 
 
 def store_code(store: Store, paths: RunPaths, plan: Plan) -> None:
-    """All that an attempt needs besides a save, so no save is committed before it. The head stores it."""
+    """Store all that an attempt needs besides a save, which must not be committed before it."""
     key = copy_key(plan.part, paths.id)
     with locks.acquire(f"{paths.folder}/code.lock", math.inf) or contextlib.nullcontext():
         if store.read(f"{key}/code.json"):
@@ -145,7 +145,7 @@ def _sources(paths: RunPaths, is_over: bool) -> dict[str, tuple[str, Entry]]:
 
 
 def store_waiting(store: Store, plan: Plan, code_key: str) -> None:
-    """A run that has not started. Its code is in the pool, and listed under `code_key`."""
+    """Store a run that has not started. Its code is in the pool, listed under `code_key`."""
     key = copy_key(plan.part, plan.about.id)
     store.write(f"{key}/code.json", encode(code_key))
     store.write(f"{key}/plan.json", PLAN.dumps(plan))

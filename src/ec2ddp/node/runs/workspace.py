@@ -17,7 +17,7 @@ NO_OUTPUTS = ("__pycache__", ".venv", ".pixi")
 
 
 def create(paths: RunPaths, project: str) -> None:
-    """A copy, not links, so that neither a later deploy nor the job itself can alter another run."""
+    """Give a run a copy of the code, which neither a deploy nor another job can alter."""
     os.makedirs(paths.folder, exist_ok=True)
     code = paths.root.code(project)
     listing = list_files(code)
@@ -90,6 +90,6 @@ def written(paths: RunPaths) -> Listing:
 
 
 def without_checkpoint(paths: RunPaths, listing: Listing, checkpoint: str | None) -> Listing:
-    """While a run goes on its checkpoint may be half written, and its newest save stands for it."""
+    """Leave the checkpoint out of a listing, for it may be half written."""
     live = os.path.relpath(paths.checkpoint(checkpoint), paths.work) + "/" if checkpoint else "/"
     return {name: entry for name, entry in listing.items() if not f"{name}/".startswith(live)}

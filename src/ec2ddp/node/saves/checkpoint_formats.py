@@ -17,24 +17,24 @@ STEP_FOLDER = r"[^/]*(checkpoint|ckpt|step|epoch|iter)[-_=]?\d+"
 _SETTINGS_OF_A_STEP = re.compile(rf"(^|/){STEP_FOLDER}/(.*[/_-])?(config|args|hparams)\.(json|yaml|yml)$")
 _IN_A_STEP = re.compile(rf"(^|/){STEP_FOLDER}/")
 _STATUS = re.compile(r"(^|[/_-])(status|progress)(\.(txt|json|yaml|yml))?$")
-_RIDER = re.compile(
+_SIDE_FILE = re.compile(
     r"\.(log|out|err|jsonl|csv|tsv|lock|pid|yaml|yml|png|html)$|tfevents|(^|/)(wandb|logs?|tensorboard)/"
     r"|(^|[/_-])(logs?|status|progress|heartbeat|metrics|config|args|hparams|stdout|stderr)(\.(txt|json))?$"
 )
 
 
 def is_draft(name: str) -> bool:
-    """`name` lies within the checkpoint's folder."""
+    """Whether a name within the checkpoint's folder is that of an unfinished file."""
     return bool(_DRAFT.search(f"/{name}"))
 
 
-def is_named_as_rider(name: str) -> bool:
-    """Logs, status files and settings ride along with a save. They never hold one up, or make one."""
-    return bool(_RIDER.search(name)) and not is_never_rider(name)
+def is_named_as_side_file(name: str) -> bool:
+    """Whether it is a side file: a log, status or setting, which never makes or delays a save."""
+    return bool(_SIDE_FILE.search(name)) and not is_never_side_file(name)
 
 
-def is_never_rider(name: str) -> bool:
-    """A rider outlives a half-written save, and these would lead a script to it.
+def is_never_side_file(name: str) -> bool:
+    """Whether it must not be a side file, which would outlive a torn save and lead to it.
 
     DeepSpeed's `latest` names the folder to load. The Hugging Face Trainer begins a step folder with its
     config.json, and resumes from the folder with the highest number.
@@ -43,7 +43,7 @@ def is_never_rider(name: str) -> bool:
 
 
 def stays_at_restart(rider: str, is_saved: bool) -> bool:
-    """A log goes on. But a script may resume from a status file, or from any step folder that it finds."""
+    """Whether a side file is kept. A log is, but a script may resume from a status file."""
     return not _STATUS.search(rider) if is_saved else not _IN_A_STEP.search(rider)
 
 

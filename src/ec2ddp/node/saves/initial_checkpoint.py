@@ -14,7 +14,7 @@ from ec2ddp.node.saves.checkpoint_formats import is_complete
 
 
 def gather(paths: RunPaths, plan: Plan) -> None:
-    """Bring it into the run's own folder, as a copy. `--fresh` removes it instead."""
+    """Copy such a checkpoint into the run's own folder. `--fresh` removes it instead."""
     checkpoint = str(plan.job.checkpoint_path)
     live = paths.checkpoint(checkpoint)
     if not os.path.realpath(os.path.dirname(live)).startswith(os.path.realpath(paths.work)):

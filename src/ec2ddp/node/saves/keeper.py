@@ -72,7 +72,7 @@ class Keeper:
             time.sleep(min(5, max(POLL_S, 20 * (time.monotonic() - began) * self._is_watching)))
 
     def claim(self, token: str) -> bool:
-        """Of nodes that share a checkpoint outside the run's folder, the first to be asked looks after it.
+        """Settle which node looks after a checkpoint that several share: the first to be asked.
 
         Returns whether this one leaves it to another.
         """
@@ -102,7 +102,7 @@ class Keeper:
         return Holdings(saves, {blob: True for save in saves for blob in manifests.blob_paths(paths, save)})
 
     def look(self, given: bool) -> Look:
-        """With `given`, at what was there before the job first ran: from the project, or an older release."""
+        """Say how the checkpoint has changed, or with `given` what was there before the job ran."""
         with self._lock:
             if self._is_passive or (given and not self._is_first):
                 return Look([], [], ended_well=self._workload.ended_well)
@@ -130,7 +130,7 @@ class Keeper:
         return found
 
     def agree(self, kept: list[Save], deleted: list[str]) -> None:
-        """The first of `kept` is the run's newest save from now on."""
+        """Record the first of `kept` as the run's newest save."""
         with self._lock:
             if self._plan.uses_head_folder:
                 return
@@ -160,7 +160,7 @@ class Keeper:
         records.note_save(self._paths, count, saved_at)
 
     def collect_blobs(self, save: Save, holders: dict[str, list[int]]) -> None:
-        """Each blob goes round the ring of nodes from one that has it, or else from the store."""
+        """Get a save's blobs, round the ring from a node that has each, or else from the store."""
         if self._plan.uses_head_folder:
             return
         rank, size = self._plan.node_rank, len(self._plan.peers)

@@ -42,7 +42,7 @@ def split_key(key: str) -> tuple[int, str]:
 
 
 def is_best(name: str) -> bool:
-    """It is written only when the model has improved, so its age says nothing about the others."""
+    """Whether it is a best model, whose age says nothing about the other files."""
     return "best" in name
 
 
@@ -81,7 +81,7 @@ def looks_sharded(current: list[Piece]) -> bool:
 
 
 def unfinished_dcp(current: list[Piece]) -> str | None:
-    """torch.distributed.checkpoint writes `.metadata` last. A shard cut between two tensors looks whole."""
+    """The distributed checkpoints that lack `.metadata`. A cut shard can look whole."""
     ages = {file.name: file.age_s for _, file in current}
     for name in (name for name in ages if name.endswith(".distcp")):
         mark = os.path.join(os.path.dirname(name), ".metadata")

@@ -29,7 +29,7 @@ class File(NamedTuple):
     own: bool = False
     link: str | None = None
     # A log or status file, which is no part of the job's state.
-    rider: bool = False
+    rider: bool = False  # A side file, by the name that stored saves give it.
     is_weights: bool = False
 
 
@@ -76,7 +76,7 @@ SAVE = Format(Save, "The save before it is used.")
 
 
 def read_saves(store: Store, run_id: str, on_damage: Callable[[str], object] = str) -> list[Save]:
-    """The newest first."""
+    """A run's saves in a store, the newest first."""
     saves = []
     for name in filter(re.compile(r"\d+\.json").fullmatch, store.children(saves_key(run_id))):
         try:

@@ -13,7 +13,7 @@ from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runs import workspace
 from ec2ddp.node.saves import blobs, manifests
-from ec2ddp.node.saves.checkpoint_formats import is_named_as_rider, stays_at_restart
+from ec2ddp.node.saves.checkpoint_formats import is_named_as_side_file, stays_at_restart
 from ec2ddp.node.saves.manifests import Known, Save, Saved
 
 
@@ -25,7 +25,7 @@ def lay_out(
     note: Callable[[str], None],
     own_part: bool = False,
 ) -> None:
-    """With `own_part`, only the files that this node wrote are put back."""
+    """Put a save's files in place, or with `own_part` only those that this node wrote."""
     live, rank = paths.checkpoint(str(plan.job.checkpoint_path)), plan.node_rank
     wanted = {
         live if save.is_file else inside(live, file.name): file
@@ -38,18 +38,20 @@ def lay_out(
     torn, deployed = [], read_listing(paths.deployed) if present else {}
     for path in present:
         file, name = wanted.get(path), os.path.relpath(path, os.path.dirname(live))
-        is_rider = file.rider if file else path != live and is_named_as_rider(os.path.relpath(path, live))
+        is_side_file = (
+            file.rider if file else path != live and is_named_as_side_file(os.path.relpath(path, live))
+        )
         is_contested = path in known and bool(
             save and file and file.name in save.contested and file.writer != rank
         )
         was_given = deployed.get(os.path.relpath(path, paths.work)) == present[path]
-        stays = is_rider and (
+        stays = is_side_file and (
             (own_part and file) or stays_at_restart(os.path.relpath(path, live), bool(file))
         )
         if stays or (path in known and (own_part or (file and known[path].hash == (file.link or file.hash)))):
             wanted.pop(path, None)
         elif is_contested or (path not in known and not was_given):
-            torn += [] if path in known or is_rider else [name]
+            torn += [] if path in known or is_side_file else [name]
             move_file(path, os.path.join(paths.replaced if path in known else paths.incomplete, name))
         elif path in known and sources.get(blob := known[path].hash) == path:
             # It is the only copy here of what another name needs.

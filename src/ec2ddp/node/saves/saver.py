@@ -20,8 +20,7 @@ from ec2ddp.node.runs.links import Links
 from ec2ddp.node.saves import manifests
 from ec2ddp.node.saves.keeper import Holdings, Keeper
 from ec2ddp.node.saves.manifests import Save
-from ec2ddp.node.saves.merging import merge
-from ec2ddp.node.saves.wholeness import Whole, judge
+from ec2ddp.node.saves.wholeness import Whole, judge, merge
 
 IDLE_POLL_S, BUSY_POLL_S = 0.5, 0.25
 RETRY_S = 3
@@ -154,7 +153,7 @@ class Saver:
         return None
 
     def _lay_out(self, save: Save, held: list[Holdings], in_store: Container[str]) -> str | None:
-        """Returns why it cannot be done, if the save is at fault."""
+        """Lay out one save on all nodes. Returns why it cannot be done, if the save is at fault."""
         size = len(self._keepers)
         save = replace(save, files=[file for file in save.files if file.writer < size or not file.own])
         # A damaged copy is dropped when it is found, and another may be whole.

@@ -54,7 +54,7 @@ def learn(packed: Shape, current: list[Piece], saved: list[File]) -> Shape:
 
 
 def expected(packed: Shape, state: list[Piece], current: list[Piece], nodes: int) -> Shape:
-    """From the last save, and from an earlier step folder that never became one."""
+    """What is awaited, by the last save and by an earlier step folder that never became one."""
     earlier = layouts.newest_steps(list(set(state) - set(current)))
     shape = {**Counter(part.key for part in earlier), **matching(packed, current)}
     return {key: count for key, count in shape.items() if split_key(key)[0] < nodes}
@@ -71,7 +71,7 @@ def unwritten(shape: Shape, current: list[Piece], nodes: int) -> Awaited:
 
 
 def behind_by_count(shape: Shape, current: list[Piece], nodes: int) -> Awaited:
-    """Nodes that write as many files in each save must have written as many now."""
+    """Find nodes that lag, among those that write as many files in each save."""
     counts, awaited = Counter(part.key for part in current), {}
     for key, count in counts.items():
         ahead, pattern = split_key(key)
@@ -83,7 +83,7 @@ def behind_by_count(shape: Shape, current: list[Piece], nodes: int) -> Awaited:
 
 
 def behind_by_number(shape: Shape, current: list[Piece], saved: list[File]) -> Awaited:
-    """Numbers in names that were equal in the last save, and have grown, must be equal again.
+    """Find names that lag, where numbers that were equal in the last save have grown.
 
     Counting does not show this where the job deletes its older files as it goes.
     """
@@ -105,7 +105,7 @@ def behind_by_number(shape: Shape, current: list[Piece], saved: list[File]) -> A
 
 
 def _numbers(files: Iterable[tuple[int, str]]) -> dict[tuple[str, int], list[float]]:
-    """By key, and by their place in the name."""
+    """The numbers in files' names, by key and by their place in the name."""
     found = defaultdict(list)
     for node, name in files:
         for index, number in enumerate(re.findall(r"[0-9]+(?:\.[0-9]+)?", name)):

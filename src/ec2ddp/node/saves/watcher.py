@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Callable, Container, Iterable, NamedTuple
 
 from ec2ddp.core.files.listing import Entry, Listing, list_files, list_path
-from ec2ddp.node.saves.checkpoint_formats import is_complete, is_draft, is_named_as_rider, is_text
+from ec2ddp.node.saves.checkpoint_formats import is_complete, is_draft, is_named_as_side_file, is_text
 
 POLL_S = 0.25
 # Small text that changes this often, at most this far apart, is a status file.
@@ -75,7 +75,7 @@ class Watcher:
         return list_path(self._live) if os.path.isfile(self._live) else list_files(self._live)
 
     def reset(self) -> None:
-        """The checkpoint has been put in place by ec2ddp, not by the job."""
+        """Start anew from a checkpoint that ec2ddp, and not the job, has put in place."""
         self._polled, self._files, self._folders, self._gone = None, {}, set(), {}
         self.poll()
 
@@ -86,7 +86,7 @@ class Watcher:
             self._gone[name] = (self._files.pop(name).changed, now)
         for name, entry in listing.items():
             if (old := self._files.get(name)) and old.entry == entry:
-                unsettled += [name] if old.polls_closed < 2 and not self._is_rider(name) else []
+                unsettled += [name] if old.polls_closed < 2 and not self._is_side_file(name) else []
                 continue
             # The file's time says when within this poll. A clock that steps cannot move it further.
             age_s = time.time() - entry.modified_ns / 1e9
@@ -113,7 +113,7 @@ class Watcher:
             with contextlib.suppress(OSError):  # Gone again, or not readable.
                 file.judged = file.judged or _judge(self.path(name))
                 text, complete = file.judged
-                rider = self._is_rider(name)
+                rider = self._is_side_file(name)
                 busy = text and file.streak >= BUSY_CHANGES and file.entry.size < STATUS_BYTES
                 ages = (now - file.changed, file.before and now - file.before)
                 written.append(
@@ -124,8 +124,8 @@ class Watcher:
         drafts = [now - file.changed for name, file in self._files.items() if is_draft(name)]
         return Look(written, deleted, os.path.isfile(self._live), ended_well, min(drafts, default=None))
 
-    def _is_rider(self, name: str) -> bool:
-        return is_named_as_rider(name) and not os.path.isfile(self._live)
+    def _is_side_file(self, name: str) -> bool:
+        return is_named_as_side_file(name) and not os.path.isfile(self._live)
 
     def forget(self, deleted: Iterable[str]) -> None:
         self._folders -= set(deleted)

@@ -5,12 +5,14 @@ It is, once every file is at rest and nothing is awaited. `shapes` and `layouts`
 
 from __future__ import annotations
 
+import fnmatch
 import os
+import stat
 from collections import Counter
-from typing import Container, NamedTuple
+from typing import Container, NamedTuple, Sequence
 
 from ec2ddp.node.saves import layouts, shapes
-from ec2ddp.node.saves.checkpoint_formats import is_never_rider
+from ec2ddp.node.saves.checkpoint_formats import is_never_side_file
 from ec2ddp.node.saves.layouts import Piece, is_best, key_of, split_key
 from ec2ddp.node.saves.manifests import File, Save
 from ec2ddp.node.saves.shapes import Awaited, Shape
@@ -49,7 +51,7 @@ def judge(last: Save | None, looks: list[Look], waited_s: float, ending: str | N
     deleted = {name for look in looks for name in look.deleted}
     saved = [file for file in (last.files if last else ()) if not file.rider]
     left = [file for file in saved if not is_deleted(file.name, deleted)]
-    parts = _with_riders(_written(looks, deleted), left)
+    parts = _with_side_files(_written(looks, deleted), left)
     state = [part for part in parts if not part.file.rider]
     if not state:
         return _amended(last, parts, deleted, left, ending) if last and left and ending else None
@@ -76,7 +78,7 @@ def judge(last: Save | None, looks: list[Look], waited_s: float, ending: str | N
 
 
 def _written(looks: list[Look], deleted: set[str]) -> list[Piece]:
-    """A folder that one node has deleted takes with it what the others wrote there."""
+    """What nodes have written, less what lies in a folder that one of them has deleted."""
     folders = {name for name in deleted if name.endswith("/")}
     return [
         Piece(node, file)
@@ -86,28 +88,28 @@ def _written(looks: list[Look], deleted: set[str]) -> list[Piece]:
     ]
 
 
-def _with_riders(parts: list[Piece], left: list[File]) -> list[Piece]:
-    """Text that changes all the time, or on its own beside weights, is about the job and not of it."""
+def _with_side_files(parts: list[Piece], left: list[File]) -> list[Piece]:
+    """Mark as side files the text that changes all the time, or on its own beside weights."""
     state = [part.file for part in parts if not part.file.rider]
     names = {file.name for file in state}
     others = [file for file in left if file.name not in names]
     has_steady = any(not file.is_busy for file in state) or bool(others)
     beside_weights = all(file.is_text for file in state) and any(file.is_weights for file in others)
-    is_stateless = beside_weights or all(is_never_rider(name) for name in names)
+    is_stateless = beside_weights or all(is_never_side_file(name) for name in names)
     return [
         Piece(node, file._replace(rider=True))
-        if is_stateless or (file.is_busy and has_steady and not is_never_rider(file.name))
+        if is_stateless or (file.is_busy and has_steady and not is_never_side_file(file.name))
         else Piece(node, file)
         for node, file in parts
     ]
 
 
 def _amended(
-    last: Save, riders: list[Piece], deleted: set[str], left: list[File], ending: str
+    last: Save, side_files: list[Piece], deleted: set[str], left: list[File], ending: str
 ) -> Whole | None:
-    """Deleting older files after the last save is part of that save. It matters once the job has ended."""
-    if ending == "succeeded" and (deleted or riders):
-        return Whole(riders, sorted(deleted), last.latest, last.shape, last.misses)
+    """The last save with the deletions that followed it, which matter once the job has ended."""
+    if ending == "succeeded" and (deleted or side_files):
+        return Whole(side_files, sorted(deleted), last.latest, last.shape, last.misses)
     if deleted and _keeps_newest(last, left):
         # Without the text, which may be how the next save began.
         return Whole([], sorted(deleted), last.latest, last.shape, last.misses)
@@ -154,7 +156,7 @@ def _awaited(expected: Shape, current: list[Piece], saved: list[File], nodes: in
 
 
 def _may_go_on(state: list[Piece], current: list[Piece], looks: list[Look], waited_s: float) -> bool:
-    """For a save of unknown shape, only a longer rest says that it is over."""
+    """Whether a save of unknown shape may be unfinished. Only a longer rest says otherwise."""
     # Weights that are written twice have shown a whole round. Text that is may be a status file.
     has_shown_its_end = any(
         (file.before_s and not file.is_text) or file.name.endswith(".metadata") for _, file in current
@@ -188,10 +190,39 @@ def _is_given_up(key: str, state: list[Piece], current: list[Piece], waited_s: f
 
 
 def _latest(last: Save | None, current: list[Piece], left: list[File]) -> str:
-    """A best model, or a stray file at the top, is not what the job resumes from."""
+    """What the job resumes from, which is neither a best model nor a stray file at the top."""
     latest = layouts.latest_of(current)
     if not last or not any(f"{file.name}/".startswith(f"{last.latest}/".lstrip("/")) for file in left):
         return latest
     if all(is_best(file.name) for _, file in current) and not all(is_best(file.name) for file in left):
         return last.latest
     return latest or (last.latest if layouts.pattern_of(last.latest) != last.latest else "")
+
+
+def merge(
+    last: Save | None, whole: Whole, hashes: list[dict[str, str]], per_node: Sequence[str], folder: str
+) -> tuple[list[File], list[str]]:
+    """The next save's files, and the names under which nodes wrote different contents."""
+    deleted, contested = set(whole.deleted), set()
+    files = {
+        (f.name, f.own and f.writer): f
+        for f in (last.files if last else ())
+        if not is_deleted(f.name, deleted)
+    }
+    fresh: dict[tuple[str, int], File] = {}
+    # The node that wrote last wins every name, so that two nodes' states are never mixed.
+    state = sorted((part for part in whole.parts if not part.file.rider), key=lambda part: -part.file.age_s)
+    finished = {part.node: place for place, part in enumerate(state)}
+    for node, written in sorted(whole.parts, key=lambda part: finished.get(part.node, -1)):
+        if found := hashes[node].get(written.name):
+            own = any(
+                fnmatch.fnmatchcase(f"/{folder}/{written.name}", f"*/{pattern}") for pattern in per_node
+            )
+            blob, link = ("", found) if stat.S_ISLNK(written.entry.mode) else (found, None)
+            file = File(
+                written.name, written.entry, blob, node, own, link, written.rider, not written.is_text
+            )
+            if (other := fresh.get((file.name, own and node))) and other.hash != blob and not file.rider:
+                contested.add(file.name)
+            fresh[file.name, own and node] = file
+    return list({**files, **fresh}.values()), sorted(contested)

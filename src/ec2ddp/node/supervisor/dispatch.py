@@ -39,7 +39,7 @@ class Dispatcher:
         self._notifier, self._secrets = notifier, secrets
         self.deadline: int | None = None
 
-    def tend(self, ticket: Ticket) -> None:
+    def update(self, ticket: Ticket) -> None:
         """Find out what has become of a run that has its nodes."""
         client, known = self._poll.client, {node.name for node in self._poll.roster.nodes}
         names = [name for name in ticket.about.node_names if name in known]
@@ -98,7 +98,7 @@ class Dispatcher:
             self._notifier.announce(summary(run), ticket)
 
     def start_what_fits(self, taken: list[Ticket]) -> bool:
-        """In order, until one must wait for nodes. Returns whether one does."""
+        """Start runs in order until one must wait for nodes. Returns whether one does."""
         others, unfit = {ticket.id: ticket for ticket in taken}, self._replacement.unfit()
         usable = {name: one.going for name, one in self._poll.answers.items() if name not in unfit}
         going = {node.name: usable.get(node.name) for node in self._poll.roster.nodes}

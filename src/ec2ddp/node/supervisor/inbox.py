@@ -13,7 +13,7 @@ SECRETS_BYTES = 16 << 20
 
 
 def shared_memory() -> mmap.mmap:
-    """Made before a fork, it outlives a supervisor that is killed, and passes to the next."""
+    """Memory for the secrets, which passes from a killed supervisor to the next fork."""
     return mmap.mmap(-1, SECRETS_BYTES)
 
 

@@ -52,7 +52,7 @@ class Supervisor:
         self._worked_at = self._wanted_at = time.monotonic()
 
     def run(self, leave: Callable[[], None]) -> None:
-        """Until there is no more work. `leave` lets another supervisor take this one's place."""
+        """Work until the queue is done. `leave` lets another supervisor take this one's place."""
         while os.path.exists(self._paths.start):
             if self._inbox.poked.is_set():
                 self._inbox.poked.clear()
@@ -73,7 +73,7 @@ class Supervisor:
         return config
 
     def _round(self) -> bool:
-        """Returns whether nothing more can be done without a person."""
+        """Look at the nodes and act once. Returns whether nothing can be done without a person."""
         self._busy = self._busy or locks.acquire(self._paths.busy, 1)
         replacement, self._config = self._replacement, self._read_config()
         self._poll.follow(self._config.roster)
@@ -84,7 +84,7 @@ class Supervisor:
         replacement.observe([one for ticket in taken for one in ticket.doomed])
         for ticket in taken:
             with contextlib.suppress(HostError):  # The next round will know more.
-                self._dispatcher.tend(ticket)
+                self._dispatcher.update(ticket)
         taken = list(self._tickets.each("taken"))
         ended = time.time() >= (self._dispatcher.deadline or math.inf) or any(
             ticket.stopped_by and ticket.stopped_by == self._dispatcher.deadline for ticket in taken
@@ -94,7 +94,7 @@ class Supervisor:
         is_hit = any(
             unfit & set(ticket.about.node_names) and self._dispatcher.has_secrets(ticket) for ticket in taken
         )
-        replacement.tend(not ended and (is_wanted or is_hit))
+        replacement.update(not ended and (is_wanted or is_hit))
         self._warn_of_deadline(taken)
         return self._publish(is_wanted, ended)
 
@@ -129,7 +129,7 @@ class Supervisor:
         return is_stuck
 
     def _rest(self) -> None:
-        """A connection or a held lock would keep the idle limit from ending the bill."""
+        """Wait for a command, with no connection or lock that would hold the idle limit off."""
         if not self._config.is_metered:
             self._inbox.poked.wait(STUCK_ROUND_S)
             return
@@ -174,7 +174,7 @@ class Supervisor:
         return is_stored and time.monotonic() - self._wanted_at > LINGER_S
 
     def _finish(self, leave: Callable[[], None]) -> None:
-        """With the queue locked, so that no run is added to a cluster that is going."""
+        """Wind up. The caller locks the queue, so that no run is added to a cluster that goes."""
         client, how = self._poll.client, self._config.when_done
         if how:
             self._notifier.announce(f"The queue is done, so the cluster {_ENDINGS[how]}", None)

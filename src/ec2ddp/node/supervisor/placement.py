@@ -10,7 +10,7 @@ from ec2ddp.core.run.queue import Ticket
 def place(
     ticket: Ticket, going: Mapping[str, Sequence[str] | None], others: Sequence[Ticket]
 ) -> tuple[list[str], list[int]] | None:
-    """Its nodes and its slots on each, or None if it must wait.
+    """Choose a run's nodes and its slots on each, or None if it must wait.
 
     `going` has the runs on each node, in the nodes' order, and None for a node that cannot be used.
     """

@@ -48,7 +48,7 @@ def hold(caller: Caller, is_held: bool) -> None:
 
 
 def take_turn(caller: Caller, wait_s: float) -> bool:
-    """Until this agent ends, nobody else changes the cluster's hosts or limits."""
+    """Take the right to change the cluster's hosts and limits, until this agent ends."""
     path = QueuePaths(caller.root).changing
     if path not in _held and (lock := locks.acquire(path, wait_s)):
         _held[path] = lock
@@ -65,7 +65,7 @@ def has_work(caller: Caller) -> bool:
 
 
 def _start_script(root: Root) -> str:
-    """Its text names the supervisor's code, which lies in a folder for each version."""
+    """The script that starts a supervisor. It names the folder of one version's code."""
     program = read_cache(QueuePaths(root).program, List[str]) or entry.command("supervisor.main")
     return f"cd {shlex.quote(root.path)} && exec {shlex.join(program)} >>queue/log 2>&1\n"
 
@@ -106,7 +106,7 @@ def file_runs(caller: Caller, plans: list[Plan], code_key: str) -> None:
 def hand_over(
     caller: Caller, config: SupervisorConfig, new: list[Ticket], secrets: dict[str, str], is_first: bool
 ) -> int:
-    """A run that is in the queue already keeps its place. Returns how many other runs are in it."""
+    """Queue runs, of which known ones keep their place. Returns how many others there are."""
     tickets, is_running = Tickets(caller.root), os.path.exists(QueuePaths(caller.root).start)
     if secrets and is_running:  # First, or it would pass these runs over.
         _inbox(caller.root).keep(new[0].group, secrets)
@@ -127,7 +127,7 @@ def hand_over(
 
 
 def _renewed(old: Ticket, new: Ticket) -> Ticket:
-    """A person has asked for it, so whatever held it back is tried again."""
+    """The ticket after a person's `resume`, with whatever held it back cleared."""
     about, args = replace(old.about, barren=0), old.args if new.args is None else new.args
     return replace(
         old, about=about, group=new.group, args=args, stopped_by=None, failed_starts=0, gap=None, doomed=[]
@@ -160,7 +160,7 @@ def read_queue(caller: Caller) -> QueueView:
 
 
 def look_up(caller: Caller, run: str) -> QueueView:
-    """For a command that waits for the run. While that is in the queue, the command has a `hold`."""
+    """Find a run's ticket, and while there is one take a `hold` for the waiting command."""
     if not (ticket := Tickets(caller.root).find(run, *_LIVE)):
         return QueueView([], [], None)
     if _hold_of(caller.root) not in _held:
@@ -186,7 +186,7 @@ def _status(root: Root) -> SupervisorStatus | None:
 
 
 def _inbox(root: Root) -> Inbox:
-    """That of the supervisor, which is started if it has been killed."""
+    """Connect to the supervisor, and start it first if it has been killed."""
     paths, give_up_at, started = QueuePaths(root), time.monotonic() + START_WAIT_S, None
     while time.monotonic() < give_up_at and os.path.exists(paths.start):
         if locks.is_held(paths.alive):

@@ -26,7 +26,7 @@ class CloudAccess(Protocol):
         """The ids of the cluster's instances."""
 
     def replace(self, doomed: list[str], say: Callable[[str], None], unwanted: threading.Event) -> float:
-        """Writes new orders once the nodes are complete again. Returns when the new ones answered."""
+        """Make the nodes complete, and write a new config. Returns when the new ones answered."""
 
     def wind_up(self, how: str) -> None: ...
 
@@ -83,7 +83,7 @@ class Replacement:
             self.noticed = now
         return None
 
-    def tend(self, is_needed: bool) -> None:
+    def update(self, is_needed: bool) -> None:
         if self._work and not is_needed:
             self._unwanted.set()
         if self._work and self._work.done():
@@ -100,7 +100,7 @@ class Replacement:
             self._work = parallel.background(self._provider.replace, doomed, self._report, self._unwanted)
 
     def wind_up(self, how: str) -> bool:
-        """False if the guards must do it."""
+        """Stop or remove the cluster. False if the guards must do it."""
         try:
             if self._provider:
                 self._provider.wind_up(how)

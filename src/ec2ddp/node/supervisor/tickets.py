@@ -30,7 +30,7 @@ class Tickets:
         self._folder = root.queue
 
     def locked(self) -> IO[str]:
-        """To hold for every change."""
+        """Take the lock that every change needs."""
         if not (lock := locks.acquire(f"{self._folder}/change.lock", LOCK_WAIT_S)):
             raise NodeError("the queue has been locked for two minutes. Try again.")
         return lock
@@ -43,7 +43,7 @@ class Tickets:
         return {}
 
     def each(self, stage: Stage) -> Iterator[Ticket]:
-        """One at a time, so that a long queue takes no more memory than a short one."""
+        """Read a stage's tickets one at a time, so that a long queue takes no more memory."""
         for run_id, name in self.names(stage).items():
             if ticket := self._read(stage, run_id, name):
                 yield ticket
@@ -74,7 +74,7 @@ class Tickets:
     def move(
         self, ticket: Ticket, source: Stage, target: Stage | None, changed: Ticket | None = None
     ) -> bool:
-        """False if it has been taken out of the queue meanwhile. With no `target` it leaves the queue."""
+        """Move a ticket, or with no `target` delete it. False if it has been taken out meanwhile."""
         with self.locked():
             if not os.path.exists(path := self._path(source, ticket)):
                 return False

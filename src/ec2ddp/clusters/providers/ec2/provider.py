@@ -82,7 +82,7 @@ class Ec2Provider:
 
     @property
     def owns_state(self) -> bool:
-        """False if this machine's keys and cache for the name belong to another cluster, or to none."""
+        """Whether this machine's keys and cache for the name belong to this cluster."""
         is_whole = state.origin_file(self._target.name).exists() and not self._damage
         return is_whole and not origin.elsewhere(self.aws, self._label)
 
@@ -185,7 +185,7 @@ class Ec2Provider:
 
     @explained()
     def unshare(self, session: Session, guest: Guest) -> None:
-        """The tag goes last, so that a guest whom some host still lets in stays listed."""
+        """Shut a guest out. The tag goes last, so one whom some host lets in stays listed."""
         self._require_owner()
         session.refresh()
         door = self._door(self._existing()[0])
@@ -243,7 +243,9 @@ class Ec2Provider:
         inventory, record = self._existing()
         running = [i for i in inventory.alive if i.host.state in ("pending", "running")]
         instances.stop(self.aws, [i.id for i in running if not record.spot or i.host.name == BASTION])
-        spot = " Spot nodes cannot stop: they run until the idle limit or the deadline." * record.spot
+        spot = (
+            " Spot nodes cannot stop: they run until the idle limit or the deadline." if record.spot else ""
+        )
         return f"the machines are stopped, with their disks.{spot} Run `ec2ddp up`, `fetch`, `down`"
 
     @explained()

@@ -32,7 +32,7 @@ LAST_LAUNCH_S = 120
 
 @dataclass(frozen=True)
 class Ec2Replacer:
-    """It keeps no state: each try starts from what AWS lists, so one that was cut short is completed."""
+    """Replaces nodes. Each try starts from what AWS lists, so a cut one is completed."""
 
     aws: Aws
     label: Label
@@ -80,7 +80,7 @@ class Ec2Replacer:
         retiring: RetiringNodes,
         waited_s: float,
     ) -> list[Instance]:
-        """In the survivors' zone, or else all nodes anew in another."""
+        """Launch the missing nodes in the survivors' zone, or else all nodes anew in another."""
         if record.replacements >= MAX_REPLACEMENTS:
             raise Ec2ddpError(
                 f"Nodes have been replaced {MAX_REPLACEMENTS} times. `ec2ddp resume` allows as many more."
@@ -195,7 +195,7 @@ class Ec2Replacer:
         return Replaced(cluster, ready)
 
     def _bank(self, members: Sequence[Instance] = ()) -> Cluster:
-        """AWS soon stops listing an instance that has ended, so what it cost is written down now."""
+        """Record what the instances have cost, for AWS soon stops listing one that has ended."""
         inventory, before = self._existing()
         record = replace(
             meter.metered(before, inventory.instances, time.time()), launches=before.launches + 1
@@ -223,7 +223,7 @@ def _require_replaceable(record: Record, inventory: Inventory, staying: Sequence
     is_complete = len(names) == record.nodes + bool(record.bastion_type)
     obstacles = {
         "is at its deadline": record.deadline
-        and record.deadline <= time.time() + LAST_LAUNCH_S * (not is_complete),
+        and record.deadline <= time.time() + (0 if is_complete else LAST_LAUNCH_S),
         "has been stopped": any(i.host.state in ("stopping", "stopped") for i in inventory.alive),
         "has lost its bastion": record.bastion_type and BASTION not in names,
         "is being removed": len(inventory.groups) < 2,

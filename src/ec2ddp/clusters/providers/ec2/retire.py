@@ -38,7 +38,7 @@ class RetiringNodes:
 
     @property
     def may_overlap(self) -> bool:
-        """Only one that answers can be given a limit, and only a notice cannot wait."""
+        """Whether they may run beside new nodes: each must answer, and be idle or have a notice."""
         statuses = [self._statuses.get(instance.id) for instance in self._old]
         return all(one and (one.has_notice or not one.is_busy) for one in statuses)
 
@@ -74,7 +74,7 @@ class RetiringNodes:
         self._session.cluster = others._session.cluster
 
     def limit(self) -> None:
-        """Their own guards end the overlap, whatever becomes of this process."""
+        """Have their own guards end the overlap, whatever becomes of this process."""
         if self._old:
             cluster = self._session.cluster
             ends = min(int(time.time() + OVERLAP_S), cluster.deadline or 1 << 62)
@@ -98,7 +98,7 @@ class RetiringNodes:
         self._old, self._statuses = [], {}
 
     def release(self, can_stop: bool) -> None:
-        """Healthy nodes. Where pushed data would go with them, they are stopped if they can be."""
+        """End healthy nodes, or where pushed data would go with them, stop them if possible."""
         if can_stop and self._with_data:
             instances.stop(self._aws, [instance.id for instance in self._old])
         else:

@@ -58,11 +58,9 @@ def format_usd(amount: float | None, digits: int = 2) -> str:
 
 
 def format_spent(amount: float | None, is_bound: bool) -> str:
-    return (
-        "an unknown amount"
-        if amount is None
-        else f"{'at most' if is_bound else 'about'} {format_usd(amount)}"
-    )
+    if amount is None:
+        return "an unknown amount"
+    return f"{'at most' if is_bound else 'about'} {format_usd(amount)}"
 
 
 def count(number: int, noun: str) -> str:

@@ -79,13 +79,9 @@ class Session:
     def store(self) -> Store | None:
         """The cluster's own store, if it can be reached."""
         host = self.cluster.store_host
-        return (
-            self.bucket
-            if self.cluster.store
-            else self.disk_of(host)
-            if host and host.state == "running"
-            else None
-        )
+        if self.cluster.store:
+            return self.bucket
+        return self.disk_of(host) if host and host.state == "running" else None
 
     def disk_of(self, host: Host) -> Store:
         return RemoteFolder(lambda: self.agent(host).talking())

@@ -123,10 +123,8 @@ def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Co
         for node, parts in outputs.items()
         if parts
     }
-    hosts, silent = (
-        {node.name: node for node in session.cluster.nodes},
-        {n.name: e for n, e in errors.items()},
-    )
+    hosts = {node.name: node for node in session.cluster.nodes}
+    silent = {n.name: e for n, e in errors.items()}
     copies: list[Copy] = []
     problems = []
     for rank, name in enumerate(names):

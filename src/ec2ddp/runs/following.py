@@ -166,11 +166,10 @@ def print_so_far(
     for name in names if run.attempts else ():
         try:
             if name in running:
-                start = (
-                    0
-                    if tail is None
-                    else session.call(running[name], run_calls.find_tail, run.id, tail, rank)
-                )
+                if tail is None:
+                    start = 0
+                else:
+                    start = session.call(running[name], run_calls.find_tail, run.id, tail, rank)
                 with session.agent(running[name]).talking() as wire:
                     if begin_call(wire, run_calls.read_log, run.id, start, False).result(show):
                         continue

@@ -78,10 +78,8 @@ def _first_attempts(
     size, share, hourly_usd = 1 if job.head_only else len(cluster.nodes), None, cluster.hourly_usd
     if job.gpus_per_run:
         size, share = queueing.share_of(job.gpus_per_run, gpus, size)
-        gpus, hourly_usd = (
-            min(gpus, share[0]),
-            times(hourly_usd, size / len(cluster.nodes) * share[0] / share[1]),
-        )
+        gpus = min(gpus, share[0])
+        hourly_usd = times(hourly_usd, size / len(cluster.nodes) * share[0] / share[1])
     warn_if_alone(job, size, console)
     attempts = []
     for variant in variants(job):

@@ -157,10 +157,8 @@ def filed_runs(
         if records.batch(run).login == login.host
     ]
     origin = origins.locate(job.from_run, known, None) if job.from_run else None
-    disk, secrets = (
-        Disk(login, planned.resources.workdir, planned.software.activation),
-        secrets_of(first.job, None) if with_secrets else {},
-    )
+    disk = Disk(login, planned.resources.workdir, planned.software.activation)
+    secrets = secrets_of(first.job, None) if with_secrets else {}
     with disk.session(first.about.cluster, [""]) as session:
         workdir = session.call(session.cluster.door, layout.claim_workdir, planned.resources.workdir)
         root = RunFolder(f"{workdir}/-").common(first.project)

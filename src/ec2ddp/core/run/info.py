@@ -123,11 +123,9 @@ class RunInfo:
     @property
     def goodput(self) -> float | None:
         """The share of its time in which it did work that was kept."""
-        return (
-            max(0, 1 - sum(self.lost_s.values()) / self.duration_s)
-            if self.lost_s and self.duration_s
-            else None
-        )
+        if self.lost_s and self.duration_s:
+            return max(0, 1 - sum(self.lost_s.values()) / self.duration_s)
+        return None
 
     @property
     def lost_usd(self) -> dict[str, float] | None:

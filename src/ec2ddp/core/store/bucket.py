@@ -128,11 +128,9 @@ class Bucket:
             finally:
                 if not (is_done := bool(parts) and is_whole()):
                     self._s3.abort_multipart_upload(**at)
-            return (
-                entry
-                if is_done and self._s3.complete_multipart_upload(**at, MultipartUpload={"Parts": parts})
-                else None
-            )
+            if is_done and self._s3.complete_multipart_upload(**at, MultipartUpload={"Parts": parts}):
+                return entry
+            return None
 
     def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
         def one(name: str) -> Entry | None:

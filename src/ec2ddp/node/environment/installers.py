@@ -48,12 +48,10 @@ class Installer:
     def __init__(self, plan: Plan, root: Root, run: Callable[[list[str], dict[str, str], str], None]) -> None:
         """`run` carries out a command in the copy of the project that setup works in."""
         assert plan.setup
-        self._setup, self._options, self._root, self._run = (
-            plan.setup,
-            list(plan.job.install_options),
-            root,
-            run,
-        )
+        self._setup = plan.setup
+        self._options = list(plan.job.install_options)
+        self._root = root
+        self._run = run
         self._prefix = root.environment(plan.setup.key)
 
     def install(self, base: dict[str, str], activated: dict[str, str]) -> None:

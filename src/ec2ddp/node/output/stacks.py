@@ -83,10 +83,8 @@ def grouped(stacks: list[Stack]) -> list[StackGroup]:
 
 
 def hung(stacks: list[Stack], silence_s: int) -> Outcome:
-    reason, groups = (
-        f"no rank printed, wrote or did anything for {silence_s} s (--hang-timeout)",
-        grouped(stacks),
-    )
+    reason = f"no rank printed, wrote or did anything for {silence_s} s (--hang-timeout)"
+    groups = grouped(stacks)
     tail = "\n".join(map(str, groups[:4]))
     if not groups or not groups[0].is_odd:
         places = "; ".join(f"{group.who} stood {group.where}" for group in groups[:3])

@@ -55,10 +55,8 @@ def stored_run(store: Store, node: str, run_id: str) -> RunInfo | None:
     """The run as it was last copied. That moment is its `ended`, if it was going then."""
     key = copy_key(node, run_id)
     try:
-        plan, state = (
-            read_document(store, f"{key}/plan.json", PLAN),
-            read_document(store, f"{key}/state.json", STATE),
-        )
+        plan = read_document(store, f"{key}/plan.json", PLAN)
+        state = read_document(store, f"{key}/state.json", STATE)
     except DamagedError as damage:
         return RunInfo(run_id, run_id, "", "interrupted", 0, 0, 0, exit_code=1, reason=str(damage))
     if not (plan and state):

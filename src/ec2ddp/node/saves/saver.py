@@ -79,10 +79,8 @@ class Saver:
         return self._lay_out_newest(self._paths.id) if self._agree_on_what_is_there("given") is True else None
 
     def _announce(self, save: Save | None) -> None:
-        name, is_restart = (
-            self._plan.job.checkpoint_path,
-            bool(records.read_state(self._paths).get("launched")),
-        )
+        name = self._plan.job.checkpoint_path
+        is_restart = bool(records.read_state(self._paths).get("launched"))
         if save and save.count:
             whose = "" if save.run == self._paths.id else f" of run {save.run}"
             self._note(
@@ -128,10 +126,8 @@ class Saver:
         ):
             try:
                 store = self._links.cluster_store()
-                stored, in_store = (
-                    manifests.read_saves(store, run_id, self._note),
-                    store.listing(blobs_key(run_id)),
-                )
+                stored = manifests.read_saves(store, run_id, self._note)
+                in_store = store.listing(blobs_key(run_id))
             except (Ec2ddpError, OSError) as error:
                 if not saves or not saves[max(saves)].blobs.keys() <= {b for one in held for b in one.blobs}:
                     raise NodeError(

@@ -23,11 +23,9 @@ SUPERVISOR_CONFIG = Format(SupervisorConfig, "`ec2ddp up` writes it anew.")
 class QueuePaths:
     def __init__(self, root: Root) -> None:
         folder = root.queue
-        self.config, self.log, self.address = (
-            f"{folder}/orders.json",
-            f"{folder}/log",
-            f"{folder}/address.json",
-        )
+        self.config = f"{folder}/orders.json"
+        self.log = f"{folder}/log"
+        self.address = f"{folder}/address.json"
         # The guard knows these two: it runs the script whenever the lock is free.
         self.start, self.alive = f"{folder}/start", f"{folder}/alive.lock"
         # Held by each command that is adding to the queue or watching it, so that it is not wound up.

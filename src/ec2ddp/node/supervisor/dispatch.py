@@ -79,11 +79,10 @@ class Dispatcher:
         """Make the next attempt due. It starts once its nodes are fit."""
         replacement, unfit = self._replacement, lifecycle.unfit_node(run)
         noticed = replacement.noticed if replacement.unfit() else time.time()
-        broke = (
-            self._poll.heard.get(str(run.lost))
-            if run.vanished and run.lost not in self._poll.answers
-            else None
-        )
+        if run.vanished and run.lost not in self._poll.answers:
+            broke = self._poll.heard.get(str(run.lost))
+        else:
+            broke = None
         is_pause = is_deadline or time.time() - (run.ended or noticed) > PAUSE_AFTER_S
         broken = replace(
             ticket,

@@ -193,11 +193,10 @@ def _require_empty(found: _BucketSetup) -> None:
     if entries := listing.get("Versions", []) + listing.get("DeleteMarkers", []):
         url = f"s3://{found.bucket}"
         versioned = entries[0].get("VersionId", "null") != "null"
-        how = (
-            "in the S3 console, as it keeps old versions"
-            if versioned
-            else f"with `aws s3 rm --recursive {url}`"
-        )
+        if versioned:
+            how = "in the S3 console, as it keeps old versions"
+        else:
+            how = f"with `aws s3 rm --recursive {url}`"
         raise Ec2ddpError(
             f"Nothing was changed, because the bucket {found.bucket} holds objects, such as "
             f"{entries[0]['Key']}.\nCopy what you want to keep with `aws s3 sync {url} FOLDER`, empty the "

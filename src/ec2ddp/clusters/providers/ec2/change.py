@@ -137,11 +137,9 @@ class Ec2Change:
             found = addresses.give_addresses(aws, self._label, self._record.user_tags, found, self._console)
         cluster = as_cluster(self._label, aws.region, self._record, found)
         on_door(cluster)
-        return (
-            found
-            if cluster.state == "running"
-            else instances.wait_for_state(aws, ids, "running", self._console)
-        )
+        if cluster.state == "running":
+            return found
+        return instances.wait_for_state(aws, ids, "running", self._console)
 
     @explained()
     def _correct_spending(self, stopped_at: Mapping[str, float | None]) -> None:

@@ -202,11 +202,10 @@ def _refusal(aws: Aws, request: dict[str, Any], error: ClientError) -> Exception
         return NoRoomError(_ELSEWHERE_MAY_DO[why])
     if why in _OVER_QUOTA:
         quota = quotas.quota_of(name, "SpotOptions" in request.get("InstanceMarketOptions", ()))
-        remedy = (
-            f"with\n  {quotas.increase_command(aws.region, quota, 'VCPUS')}"
-            if quota
-            else "in Service Quotas."
-        )
+        if quota:
+            remedy = f"with\n  {quotas.increase_command(aws.region, quota, 'VCPUS')}"
+        else:
+            remedy = "in Service Quotas."
         return OverQuotaError(
             f"No quota for {request['MaxCount']} x {name} in {aws.region}. Ask for more {remedy}"
         )

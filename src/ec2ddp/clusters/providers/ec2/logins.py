@@ -86,10 +86,8 @@ def _require_running(aws: Aws, cluster: Cluster) -> None:
 
 def connect_hosts(session: Session, guests: Sequence[Guest], public_key: str | None = None) -> None:
     cluster = session.cluster
-    public, private = (
-        public_key or keys.inner_public_key(cluster.name),
-        keys.inner_key(cluster.name).read_text(),
-    )
+    public = public_key or keys.inner_public_key(cluster.name)
+    private = keys.inner_key(cluster.name).read_text()
     access = (private, public, keys.inner_config(cluster), keys.known_hosts(cluster.name).read_text())
     lines = [guest.line for guest in guests]
 

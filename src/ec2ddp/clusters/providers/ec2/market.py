@@ -147,11 +147,10 @@ class Market:
                 f"the image for {name} has Python 3.8, which is too old to reach S3. "
                 "Drop --store, or choose another --preset, --instance-type or --ami.",
             )
-        image = (
-            self._given_image.result()
-            if self._given_image
-            else self._images[family].result().get(kind.architecture)
-        )
+        if self._given_image:
+            image = self._given_image.result()
+        else:
+            image = self._images[family].result().get(kind.architecture)
         if not image:
             return f"{self._aws.region} does not offer {family.title} for {name}; --ami names another image"
         if image.architecture != kind.architecture:

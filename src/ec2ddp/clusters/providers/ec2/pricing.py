@@ -46,11 +46,9 @@ def _only_price(aws: Aws, terms: dict[str, str], patient: bool = False) -> Price
         }
     except (KeyError, ValueError):
         return None
-    return (
-        Price(min(found), "AWS Pricing API", _today())
-        if len(found) == 1 and 0 < min(found) < math.inf
-        else None
-    )
+    if len(found) == 1 and 0 < min(found) < math.inf:
+        return Price(min(found), "AWS Pricing API", _today())
+    return None
 
 
 def _if_allowed(aws: Aws, terms: dict[str, str]) -> Price | None:

@@ -20,9 +20,8 @@ from ec2ddp.core.run.queue import Ticket
 from ec2ddp.core.store.folder import RemoteFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent import commands
-from ec2ddp.node.supervisor.dispatch import Dispatcher
+from ec2ddp.node.supervisor.dispatch import Dispatcher, place
 from ec2ddp.node.supervisor.node_poll import NodeStatus
-from ec2ddp.node.supervisor.placement import place
 from ec2ddp.node.supervisor.replacement import Replacement
 
 RUN = RunInfo("r", "r", "c", "queued", 2, 1, 0)

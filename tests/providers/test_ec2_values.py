@@ -144,7 +144,7 @@ def test_the_policies_allow_exactly_the_calls_in_the_code():
     """The lab's tests also judge each call that they record, and so which policy it must be in."""
     folder = Path(ec2.__file__).parent
     provider = set(folder.glob("*.py"))
-    account = {folder / name for name in ("account.py", "roles.py", "supervisor_role.py")}
+    account = {folder / name for name in ("account.py", "roles.py")}
     everyday = actions_in(provider, "ec2", "sts", "pricing", "service-quotas")
     for service in ("s3", "iam"):
         everyday |= actions_in([p for p in provider - account if f'"{service}"' in p.read_text()], service)

@@ -7,7 +7,7 @@ from ec2ddp import state
 from ec2ddp.api.live import LiveCluster
 from ec2ddp.clusters import lookup, up as making
 from ec2ddp.clusters.down import down as down
-from ec2ddp.clusters.listing import ls as ls
+from ec2ddp.clusters.lookup import ls as ls
 from ec2ddp.clusters.run import (
     check_conda,
     for_detached as for_detached,

@@ -93,13 +93,8 @@ def _estimate(spec: ClusterSpec, aws: "Aws | None", region: str, node_type: str)
     node = node if spec.spot and node else given  # For spot nodes a given price is only the ceiling.
     private, gb = bool(spec.private), spec.disk or cost.DEFAULT_DISK_GB
     nodes = cost.Machine(node_type, gb, node, disk, bool(spec.spot), cost.disk_mibps(node_type), private)
-    door = (
-        cost.Machine(
-            bastion_type, spec.bastion_disk or cost.BASTION_DISK_GB, bastion, disk, is_private=private
-        )
-        if bastion_type
-        else None
-    )
+    size = spec.bastion_disk or cost.BASTION_DISK_GB
+    door = cost.Machine(bastion_type, size, bastion, disk, is_private=private) if bastion_type else None
     return Estimate(region, cost.itemise(nodes, spec.nodes or 1, door))
 
 

@@ -25,10 +25,7 @@ def recover(
     while True:
         try:
             return replacer.replace(doomed, time.monotonic() - began)
-        except (
-            TryLaterError,
-            HostError,
-        ) as error:  # Likely, just after AWS has taken a node for lack of capacity.
+        except (TryLaterError, HostError) as error:  # Likely just after AWS has reclaimed a node.
             failures += isinstance(error, HostError)
             if failures == MAX_FAILURES or time.monotonic() - began + pause_s > patience_s:
                 raise TryLaterError(f"{error}\n`ec2ddp resume` tries again.") from None

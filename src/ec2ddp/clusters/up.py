@@ -38,9 +38,8 @@ def changing(target: Target, console: Console) -> Iterator[None]:
         if (known := lookup.remembered(target)) and known.unattended:
             session = stack.enter_context(Session(known, lookup.for_existing(target, console).admit))
             is_ours = True
-            with contextlib.suppress(
-                Ec2ddpError
-            ):  # A bastion that is out of reach must not keep `up` from mending it.
+            # A bastion that is out of reach must not keep `up` from mending it.
+            with contextlib.suppress(Ec2ddpError):
                 if not (is_ours := session.open().call(session.cluster.door, queue_calls.take_turn, 0)):
                     console.say("Waiting for the supervisor, which is replacing a node")
                     is_ours = session.call(session.cluster.door, queue_calls.take_turn, TURN_WAIT_S)

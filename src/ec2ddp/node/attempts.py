@@ -136,13 +136,8 @@ def next_attempt(
     going_on = (
         goodput.after_failure(known, changes.gap) if changes.gap else goodput.after_pause(known, time.time())
     )
-    about = replace(
-        plan.about,
-        **goodput.carried(going_on),
-        args=list(args),
-        cluster=client.roster.cluster,
-        hosts=run.hosts,
-    )
+    about = replace(plan.about, **goodput.carried(going_on))
+    about = replace(about, args=list(args), cluster=client.roster.cluster, hosts=run.hosts)
     nodes = checked_nodes(client, about.node_names, job, log)
     deployed = max((one.deployed for one in stored.values()), key=len)
     if deployed or not job.command:  # Shell text may have come from an empty folder.

@@ -81,11 +81,8 @@ class InStore:
             self.parts = with_unfetched(self.parts, self._listing("fetched.json"))
 
     def _within(self, folder: str) -> Listing:
-        return {
-            name.partition("/")[2]: entry
-            for name, entry in self._files.items()
-            if name.startswith(f"{folder}/")
-        }
+        prefix = f"{folder}/"
+        return {n.removeprefix(prefix): entry for n, entry in self._files.items() if n.startswith(prefix)}
 
     def _listing(self, name: str) -> Listing:
         with contextlib.suppress(ValueError):

@@ -27,10 +27,8 @@ def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInf
     in_bucket = parallel.background(stored_runs, session.bucket) if cluster.store and with_bucket else None
     door = cluster.store_host
     # What a stopped node holds is in the store too.
-    if cluster.store or (door and door.name == BASTION):
-        absent = ("missing", "stopping", "stopped")
-    else:
-        absent = ("missing",)
+    is_mirrored = cluster.store or (door and door.name == BASTION)
+    absent = ("missing", "stopping", "stopped") if is_mirrored else ("missing",)
     hosts = [
         host for host in dict.fromkeys([*cluster.nodes, *filter(None, [door])]) if host.state not in absent
     ]

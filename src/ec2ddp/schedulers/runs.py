@@ -164,18 +164,12 @@ def show_logs(
                 )
             if run.over or not follow:
                 break
-            if (
-                run.state == "queued"
-                and (line := f"Run {run.id} is queued: {run.reason or 'waiting'}") != told
-            ):
+            line = f"Run {run.id} is queued: {run.reason or 'waiting'}"
+            if run.state == "queued" and line != told:
                 console.say(told := line)
             time.sleep(POLL_S)
-        if (
-            run.over
-            and run.state != "succeeded"
-            and not run.tail
-            and (said := session.call(door, login_calls.remarks, folder))
-        ):
+        is_unexplained = run.over and run.state != "succeeded" and not run.tail
+        if is_unexplained and (said := session.call(door, login_calls.remarks, folder)):
             console.say(said)
     return run
 

@@ -86,12 +86,8 @@ def order_of(
 
 def _container_flags(resources: Resources) -> list[str]:
     """Turn Pyxis directives into srun's flags. As directives they would contain the batch script too."""
-    flags = [
-        word
-        for one in resources.directive
-        if one.strip().startswith("--container")
-        for word in shlex.split(one)
-    ]
+    wanted = [one for one in resources.directive if one.strip().startswith("--container")]
+    flags = [word for one in wanted for word in shlex.split(one)]
     mounts = [flag.partition("=")[2] for flag in flags if flag.startswith("--container-mounts=")]
     own = ",".join([*mounts, f"{resources.workdir}:{resources.workdir}"])
     return (

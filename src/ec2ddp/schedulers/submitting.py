@@ -151,11 +151,8 @@ def filed_runs(
     """Make each run's folder, and yield the run once that is ready."""
     job, first, project = planned.job, planned.orders[0], files_of(planned.job)
     project.warn(console, job.data)
-    known = [
-        run
-        for run in records.recorded(first.about.cluster, console.warn)
-        if records.batch(run).login == login.host
-    ]
+    filed = records.recorded(first.about.cluster, console.warn)
+    known = [run for run in filed if records.batch(run).login == login.host]
     origin = origins.locate(job.from_run, known, None) if job.from_run else None
     disk = Disk(login, planned.resources.workdir, planned.software.activation)
     secrets = secrets_of(first.job, None) if with_secrets else {}

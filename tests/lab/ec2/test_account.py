@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ec2ddp.clusters.providers.ec2.account import node_profile
-from ec2ddp.clusters.providers.ec2.supervisor_role import SUPERVISOR_PROFILE
+from ec2ddp.clusters.providers.ec2.roles import SUPERVISOR_PROFILE
 from tests.lab.ec2.clusters import EMPTY, changes
 from tests.lab.ec2.policy import ADMIN
 from tests.lab.harness.aws.permissions import action_of, allows, s3_arn

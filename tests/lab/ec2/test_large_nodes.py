@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ec2ddp.clusters.providers.ec2.supervisor_role import SUPERVISOR_PROFILE
+from ec2ddp.clusters.providers.ec2.roles import SUPERVISOR_PROFILE
 from tests.lab.ec2.clusters import EMPTY, requests, status, up
 from tests.lab.ec2.policy import ADMIN, SIMULATOR, STATEMENTS, distinct, role_policies, simulated
 from tests.lab.harness import wait_until

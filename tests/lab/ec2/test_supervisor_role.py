@@ -14,7 +14,7 @@ from ec2ddp.clusters.providers.ec2.catalog import Image
 from ec2ddp.clusters.providers.ec2.instances import Launch, run_request
 from ec2ddp.clusters.providers.ec2.network import placement_request
 from ec2ddp.clusters.providers.ec2.record import Label, Record, as_tags, tags_of
-from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG, SUPERVISOR_PROFILE
+from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG, SUPERVISOR_PROFILE
 from tests.lab.ec2.policy import ADMIN, SIMULATOR, distinct, role_policies, simulated
 from tests.lab.harness.aws.wire import new_id
 from tests.lab.test_harness import PYTORCH, images, launch, new_group, refusal

@@ -34,14 +34,8 @@ def as_typed(
 ) -> list[str]:
     """The ssh command for a person's own login, to which their config applies as it is."""
     host, _, port = destination.partition(":")
-    return [
-        "ssh",
-        *(["-F", config] if config else []),
-        *flags,
-        *(["-p", port] if port else []),
-        host,
-        *remote,
-    ]
+    options = [*(["-F", config] if config else []), *flags, *(["-p", port] if port else [])]
+    return ["ssh", *options, host, *remote]
 
 
 def for_any_shell(argv: Sequence[str]) -> str:

@@ -62,12 +62,8 @@ def pull_image(
     if "sha256:" in reference and (image := _inspect(reference)):
         return image
     try:
-        run(
-            ["docker", "pull", reference],
-            paths.work,
-            _with_login(env, f"{paths.root.path}/docker", login),
-            "docker pull",
-        )
+        env = _with_login(env, f"{paths.root.path}/docker", login)
+        run(["docker", "pull", reference], paths.work, env, "docker pull")
     except NodeError as error:
         if not _inspect(reference):
             _require_docker()

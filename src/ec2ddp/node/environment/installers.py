@@ -88,11 +88,8 @@ class Installer:
         search = [base["PATH"], os.path.expanduser("~/.local/bin"), f"{tools}/bin"]
         if not (found := shutil.which("uv", path=":".join(search))):
             self._run([self._setup.base_python, "-c", OVERLAY, tools], base, "creating an environment for uv")
-            self._run(
-                [f"{tools}/bin/pip", "install", "--progress-bar", "off", "--ignore-installed", "uv"],
-                base,
-                "pip install uv",
-            )
+            argv = [f"{tools}/bin/pip", "install", "--progress-bar", "off", "--ignore-installed", "uv"]
+            self._run(argv, base, "pip install uv")
         return found or f"{tools}/bin/uv"
 
     def _borrow_torch(self) -> None:

@@ -133,14 +133,8 @@ def _deepspeed(job: ResolvedJob, site: Site) -> Process:
     gpus = list(site.devices[: site.nproc] if len(site.devices) >= site.nproc else range(site.nproc))
     world = base64.urlsafe_b64encode(json.dumps({f"node{rank}": gpus for rank in range(site.nodes)}).encode())
     argv: list[str] = [site.python, "-m", "deepspeed.launcher.launch", f"--world_info={world.decode()}"]
-    argv += [
-        "--node_rank",
-        str(site.node_rank),
-        "--master_addr",
-        site.master_addr,
-        "--master_port",
-        site.master_port,
-    ]
+    argv += ["--node_rank", str(site.node_rank)]
+    argv += ["--master_addr", site.master_addr, "--master_port", site.master_port]
     # By way of a shell, as with torchrun's --rank-args, so that each rank has a log of its own.
     script = _rank_script(replace(job, rank_args=job.rank_args or "--local_rank={local_rank}"), site)
     argv += ["--no_python", "--no_local_rank", "sh", "-c", script]

@@ -74,14 +74,8 @@ def why_on_cpu(job: ResolvedJob, node: NodeFacts, expected: int | None) -> str |
 def gpus_per_node(job: ResolvedJob, nodes: dict[str, NodeFacts], roster: Roster) -> int:
     """How many GPUs each node has, or should have. The run itself names one that lacks some."""
     shares, chosen = len(nodes) if roster.one_machine else 1, job.env.get("CUDA_VISIBLE_DEVICES")
-    counts = {
-        name: len(
-            node.devices(0, shares)
-            if chosen is None
-            else node._replace(visible_gpus=chosen).devices(0, shares)
-        )
-        for name, node in nodes.items()
-    }
+    seen = nodes if chosen is None else {name: nodes[name]._replace(visible_gpus=chosen) for name in nodes}
+    counts = {name: len(node.devices(0, shares)) for name, node in seen.items()}
     for name, node in nodes.items():
         if node.has_driver and len(node.gpus) < (roster.gpus or 0):
             counts[name] = roster.gpus or 0

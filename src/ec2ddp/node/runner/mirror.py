@@ -95,12 +95,8 @@ class RunMirror:
         """Repeat the last copy until it works. The node counts as busy meanwhile."""
         tries = itertools.count() if self.is_awaited else range(DURABLE_TRIES)
         for _ in tries:
-            # A new attempt of the run takes over.
-            if (
-                locks.is_held(self._paths.lock)
-                or not os.path.exists(self._paths.plan)
-                or self.copy(final=True)
-            ):
+            is_taken_over = locks.is_held(self._paths.lock)  # By a new attempt of the run.
+            if is_taken_over or not os.path.exists(self._paths.plan) or self.copy(final=True):
                 return
             time.sleep(RETRY_S * random.uniform(0.5, 1))
 
@@ -114,9 +110,6 @@ def main() -> None:
     root = Root(sys.argv[1])
     with locks.acquire(root.storing_lock("all"), 0) or contextlib.nullcontext():
         for run in records.describe_all(root):
-            if (
-                (plan := PLAN.read_cache(root.run(run.id).plan))
-                and plan.store
-                and plan.store.host != plan.node
-            ):
+            plan = PLAN.read_cache(root.run(run.id).plan)
+            if plan and plan.store and plan.store.host != plan.node:
                 RunMirror(root.run(run.id), plan, lambda _: None).finish()

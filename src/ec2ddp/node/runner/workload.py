@@ -267,11 +267,8 @@ class Workload:
     @property
     def _has_deaf_launcher(self) -> bool:
         """Whether the launcher leaves signals to its ranks, as it must under a scheduler."""
-        return bool(self._plan.about.batch) and self._plan.job.launch_with not in (
-            "command",
-            "spawn",
-            "mpirun",
-        )
+        launcher = self._plan.job.launch_with
+        return bool(self._plan.about.batch) and launcher not in ("command", "spawn", "mpirun")
 
     def _hook_env(self) -> dict[str, str]:
         env = {"PYTHON_EXEC": f"{self._paths.hooks}/python"}

@@ -36,12 +36,10 @@ def list_outputs(caller: Caller, run: str) -> list[Part] | None:
 
 
 def with_unfetched(parts: list[Part], fetched: Listing) -> list[Part]:
-    return [
-        part._replace(
-            unfetched={n: e for n, e in part.listing.items() if fetched.get(os.path.join(part.to, n)) != e}
-        )
-        for part in parts
-    ]
+    def unfetched(part: Part) -> Listing:
+        return {n: e for n, e in part.listing.items() if fetched.get(os.path.join(part.to, n)) != e}
+
+    return [part._replace(unfetched=unfetched(part)) for part in parts]
 
 
 def mark_fetched(caller: Caller, run: str, listing: Listing) -> None:
@@ -63,11 +61,8 @@ def output_parts(paths: RunPaths, with_checkpoint: bool, through_links: bool = T
         return [Part(paths.work, {}, "", {})]
     checkpoint = plan.job.checkpoint_path if plan else None
     in_work = {**written(paths), **(_written_through_links(paths) if through_links else {})}
-    parts = [
-        Part(
-            paths.work, in_work if with_checkpoint else without_checkpoint(paths, in_work, checkpoint), "", {}
-        )
-    ]
+    listing = in_work if with_checkpoint else without_checkpoint(paths, in_work, checkpoint)
+    parts = [Part(paths.work, listing, "", {})]
     if through_links and (rescued := list_files(paths.rescued)):
         parts.append(Part(paths.rescued, {n: e for n, e in rescued.items() if n not in in_work}, "", {}))
     if not checkpoint:

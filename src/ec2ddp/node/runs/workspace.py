@@ -77,11 +77,7 @@ def given(paths: RunPaths) -> Listing:
 def own_part(paths: RunPaths, folder: str, listing: Listing) -> Listing:
     """Those of a folder's files that the job wrote, and was not given."""
     copies, prefix = given(paths), os.path.relpath(folder, paths.work)
-    return {
-        name: entry
-        for name, entry in listing.items()
-        if copies.get(os.path.normpath(f"{prefix}/{name}")) != entry
-    }
+    return {n: e for n, e in listing.items() if copies.get(os.path.normpath(f"{prefix}/{n}")) != e}
 
 
 def written(paths: RunPaths) -> Listing:

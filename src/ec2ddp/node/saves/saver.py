@@ -236,16 +236,8 @@ class Saver:
         saved_at = time.time() - min(ages) if ages or not last else last.saved_at
         is_file = any(look.is_file for look in looks)
         self._number += 1
-        save = Save(
-            self._paths.id,
-            self._number,
-            count,
-            saved_at,
-            str(job.checkpoint_path),
-            is_file,
-            files,
-            "" if is_file else whole.latest,
-        )
+        path, latest = str(job.checkpoint_path), "" if is_file else whole.latest
+        save = Save(self._paths.id, self._number, count, saved_at, path, is_file, files, latest)
         self._agree(replace(save, shape=whole.shape, misses=whole.misses, contested=contested), whole.deleted)
         return True
 

@@ -1,12 +1,19 @@
-"""What the supervisor has been told about its cluster, and what it tells of itself."""
+"""What a supervisor is told: its cluster on disk, and secrets in memory alone."""
 
 from __future__ import annotations
 
+import json
+import mmap
+import threading
 from dataclasses import dataclass
 
 from ec2ddp.core.files.documents import Format
 from ec2ddp.core.paths import Root
+from ec2ddp.core.run.queue import SupervisorStatus
 from ec2ddp.core.run.roster import Roster
+from ec2ddp.errors import NodeError
+
+SECRETS_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -39,3 +46,36 @@ class QueuePaths:
         self.listener, self.listener_alive = f"{folder}/post.json", f"{folder}/post.lock"
         # While it is held the guard counts the cluster as busy.
         self.busy = root.storing_lock("queue")
+
+
+def shared_memory() -> mmap.mmap:
+    """Memory for the secrets, which passes from a killed supervisor to the next fork."""
+    return mmap.mmap(-1, SECRETS_BYTES)
+
+
+class Inbox:
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory, self._lock = memory, threading.Lock()
+        self._size = memory.rfind(b"\n", 0, memory.find(b"\0", 0)) + 1
+        self.secrets: dict[str, dict[str, str]] = dict(map(json.loads, memory[: self._size].splitlines()))
+        # Set by every command that may have changed what can be done.
+        self.poked = threading.Event()
+        self.latest = SupervisorStatus(None, False, [], [], [])
+
+    def keep(self, group: str, values: dict[str, str]) -> None:
+        line = json.dumps([group, values]).encode() + b"\n\0"
+        with self._lock:
+            if self._size + len(line) > SECRETS_BYTES:
+                raise NodeError(
+                    f"the queue holds {SECRETS_BYTES >> 20} MB of secrets. Let it run empty first."
+                )
+            self._memory[self._size : self._size + len(line)] = line
+            self._size += len(line) - 1
+            self.secrets[group] = values
+
+    def poke(self) -> None:
+        self.latest = SupervisorStatus(None, False, [], [], [])
+        self.poked.set()
+
+    def status(self) -> SupervisorStatus:
+        return self.latest._replace(groups=list(self.secrets))

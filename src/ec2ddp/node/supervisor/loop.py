@@ -18,9 +18,8 @@ from ec2ddp.core.run.queue import SupervisorStatus, Ticket
 from ec2ddp.errors import HostError, NodeError
 from ec2ddp.node.agent.limits import end_limits, power_off
 from ec2ddp.node.notify import Notifier
-from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths, SupervisorConfig
+from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.dispatch import Dispatcher
-from ec2ddp.node.supervisor.inbox import Inbox
 from ec2ddp.node.supervisor.listener import close_listener
 from ec2ddp.node.supervisor.node_poll import NodePoll
 from ec2ddp.node.supervisor.replacement import CloudAccess, Replacement
@@ -113,11 +112,8 @@ class Supervisor:
             replacement.note or (trouble and f"{trouble[0]}. `ec2ddp resume` brings the nodes back") or None
         )
         taken = list(self._tickets.each("taken"))
-        can_go_on = (
-            is_wanted
-            or not self._tickets
-            or any(t.is_begun or self._dispatcher.has_secrets(t) for t in taken)
-        )
+        has_runs = any(ticket.is_begun or self._dispatcher.has_secrets(ticket) for ticket in taken)
+        can_go_on = is_wanted or has_runs or not self._tickets
         is_stuck = not is_active and (
             ended or replacement.has_failed or not can_go_on or now - self._worked_at > REST_AFTER_S
         )
@@ -142,12 +138,10 @@ class Supervisor:
 
     def _warn_of_deadline(self, taken: list[Ticket]) -> None:
         told = [ticket for ticket in taken if self._notifier.webhook_of(ticket)]
-        if (
-            not (told and (deadline := self._dispatcher.deadline))
-            or (left_s := deadline - time.time()) > WARN_BEFORE_S
-        ):
+        if not (told and (deadline := self._dispatcher.deadline)):
             return
-        if read_cache(self._paths.warned, int) != deadline:
+        left_s = deadline - time.time()
+        if left_s <= WARN_BEFORE_S and read_cache(self._paths.warned, int) != deadline:
             write_json(self._paths.warned, deadline)
             runs = len(taken) + len(self._tickets.names("waiting"))
             ends = f"The cluster's time or budget ends in {max(0, left_s) / 60:.0f} minutes"

@@ -15,8 +15,7 @@ from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import serve_methods
 from ec2ddp.core.rpc.wire import listen
 from ec2ddp.core.run.roster import Endpoint
-from ec2ddp.node.supervisor.config import QueuePaths
-from ec2ddp.node.supervisor.inbox import Inbox, shared_memory
+from ec2ddp.node.supervisor.config import Inbox, QueuePaths, shared_memory
 from ec2ddp.node.supervisor.loop import Supervisor
 from ec2ddp.node.supervisor.replacement import CloudAccess
 

@@ -65,11 +65,8 @@ class NodePoll:
         for name in (node.name for node in self.roster.nodes):
             self.heard.setdefault(name, time.time())
             # A late answer shows that the node lives, but may no longer be true.
-            if (
-                name in self._pending
-                and self._pending[name].done()
-                and not self._pending.pop(name).exception()
-            ):
+            late = self._pending.get(name)
+            if late and late.done() and not self._pending.pop(name).exception():
                 self.heard[name] = time.time()
             if name not in self._pending and (
                 name in self._wires or time.monotonic() - self._asked.get(name, -60) > RECONNECT_EVERY_S

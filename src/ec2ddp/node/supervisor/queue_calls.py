@@ -26,8 +26,7 @@ from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent.ssh_access import write_store_gate
-from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths, SupervisorConfig
-from ec2ddp.node.supervisor.inbox import Inbox
+from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.tickets import Stage, Tickets
 
 START_WAIT_S = 30

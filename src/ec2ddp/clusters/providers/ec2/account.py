@@ -19,9 +19,10 @@ from ec2ddp.clusters.providers.ec2.roles import (
     is_tagged,
     look,
     policy,
+    supervisor_removal,
+    supervisor_steps,
     tagging,
 )
-from ec2ddp.clusters.providers.ec2.supervisor_role import supervisor_removal, supervisor_steps
 from ec2ddp.console import Console
 from ec2ddp.errors import Ec2ddpError, SettingError
 
@@ -102,11 +103,8 @@ def init(
     """Make what is missing of the bucket and the roles, so that a repeat completes an interrupted call."""
     with _explained():
         found = _BucketSetup(aws, bucket)
-        steps = (
-            _bucket_steps(found, tags)
-            + _role_steps(found, tags)
-            + supervisor_steps(aws, found.role.name, tags)
-        )
+        steps = _bucket_steps(found, tags) + _role_steps(found, tags)
+        steps += supervisor_steps(aws, found.role.name, tags)
         if not found.manages_bucket:
             console.say(f"The bucket {found.bucket} exists, and is used as it is.")
         if found.region != aws.region:

@@ -51,15 +51,10 @@ def zones_offering(aws: Aws, names: Collection[str]) -> dict[str, set[str]]:
 
 def describe_types(aws: Aws, names: Collection[str]) -> dict[str, InstanceType]:
     ordered = sorted(names)
-    found = [
-        described
-        for start in range(0, len(ordered), MAX_TYPES_IN_A_CALL)
-        for described in aws.listed(
-            "describe_instance_types",
-            "InstanceTypes",
-            InstanceTypes=ordered[start : start + MAX_TYPES_IN_A_CALL],
-        )
-    ]
+    found = []
+    for start in range(0, len(ordered), MAX_TYPES_IN_A_CALL):
+        some = ordered[start : start + MAX_TYPES_IN_A_CALL]
+        found += aws.listed("describe_instance_types", "InstanceTypes", InstanceTypes=some)
     return {described["InstanceType"]: _instance_type(described) for described in found}
 
 
@@ -116,13 +111,12 @@ def newest_first(image: Mapping[str, Any]) -> tuple[list[int], str]:
 def find_images(aws: Aws, family: ImageFamily) -> dict[str, Image]:
     """Return the family's newest image for each architecture."""
     wanted = filters(name=family.name, state="available")
-    found = aws.listed(
-        "describe_images",
-        "Images",
-        Owners=[family.owner],
-        Filters=wanted,
-        IncludeDeprecated=family.deprecated,
-    )
+    query: dict[str, Any] = {
+        "Owners": [family.owner],
+        "Filters": wanted,
+        "IncludeDeprecated": family.deprecated,
+    }
+    found = aws.listed("describe_images", "Images", **query)
     return {image["Architecture"]: _image(image) for image in sorted(found, key=newest_first)}
 
 
@@ -142,13 +136,8 @@ def _image(image: Mapping[str, Any]) -> Image:
         for d in image["BlockDeviceMappings"]
         if d["DeviceName"] == root and "Ebs" in d
     ]
-    return Image(
-        image["ImageId"],
-        image.get("Name", image["ImageId"]),
-        image["Architecture"],
-        root,
-        max(sizes, default=8),
-    )
+    name = image.get("Name", image["ImageId"])
+    return Image(image["ImageId"], name, image["Architecture"], root, max(sizes, default=8))
 
 
 def get_reservation(aws: Aws, reservation_id: str) -> Any:

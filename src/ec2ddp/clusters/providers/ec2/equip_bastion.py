@@ -9,7 +9,7 @@ from ec2ddp import bundled
 from ec2ddp.clusters.providers.ec2.aws import Aws, eventually
 from ec2ddp.clusters.providers.ec2.inventory import Instance
 from ec2ddp.clusters.providers.ec2.record import Label, Record, as_tags
-from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG
+from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG
 from ec2ddp.console import Console
 from ec2ddp.core.codec import encode
 from ec2ddp.core.files.documents import Format

@@ -16,7 +16,7 @@ from ec2ddp.clusters.providers.ec2.catalog import Image
 from ec2ddp.clusters.providers.ec2.guards import user_data
 from ec2ddp.clusters.providers.ec2.inventory import Instance, as_instance, describe_instances, find_instances
 from ec2ddp.clusters.providers.ec2.record import HOSTS, MAX_TAG_VALUE, Label, Record, pack_ranks
-from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG, SUPERVISOR_PROFILE
+from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG, SUPERVISOR_PROFILE
 from ec2ddp.console import Console
 from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import Ec2ddpError, NoCapacityError, TryLaterError

@@ -148,7 +148,7 @@ class Market:
                 "Drop --store, or choose another --preset, --instance-type or --ami.",
             )
         if self._given_image:
-            image = self._given_image.result()
+            image: Image | None = self._given_image.result()
         else:
             image = self._images[family].result().get(kind.architecture)
         if not image:

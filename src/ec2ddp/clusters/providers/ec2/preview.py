@@ -81,12 +81,8 @@ def requests(label: Label, p: Proposal) -> list[dict[str, Any]]:
         ids.append(existing["GroupId"] if existing else "<door group>" if is_door else "<cluster group>")
         if not existing:
             rule = network.ssh_rule(ids[-1], p.ssh_cidrs) if is_door else network.inner_rule(ids[-1])
-            calls.append(
-                (
-                    "CreateSecurityGroup",
-                    network.group_request(label, name, p.options[0].subnets[0].vpc, record.user_tags),
-                )
-            )
+            request = network.group_request(label, name, p.options[0].subnets[0].vpc, record.user_tags)
+            calls.append(("CreateSecurityGroup", request))
             calls.append(("AuthorizeSecurityGroupIngress", rule))
             calls += [("AuthorizeSecurityGroupEgress", rule)] if record.efa and not is_door else []
     if image := p.options[0].image:

@@ -12,7 +12,7 @@ from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory
 from ec2ddp.clusters.providers.ec2.limits import BudgetSpentError, with_limits
 from ec2ddp.clusters.providers.ec2.market import Market, Option, RegionQuery
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Record
-from ec2ddp.clusters.providers.ec2.supervisor_role import require_supervisor
+from ec2ddp.clusters.providers.ec2.roles import require_supervisor
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.store.protocol import bucket_of

@@ -14,7 +14,7 @@ from ec2ddp.clusters.providers.ec2.limits import is_within_budget
 from ec2ddp.clusters.providers.ec2.listing import as_cluster
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Label, Record
 from ec2ddp.clusters.providers.ec2.retire import RetiringNodes
-from ec2ddp.clusters.providers.ec2.supervisor_role import DOOR_TAG
+from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG
 from ec2ddp.clusters.providers.protocol import Replaced
 from ec2ddp.console import Console
 from ec2ddp.errors import DamagedError, Ec2ddpError, NoClusterError, TryLaterError
@@ -111,11 +111,8 @@ class Ec2Replacer:
     def _other_subnets(self, record: Record, home: str) -> list[str]:
         if record.chosen_subnet or record.capacity_reservation:
             return []
-        return [
-            subnet.id
-            for subnet in network.usable_subnets(self.aws, None, record.private)
-            if subnet.id != home
-        ]
+        usable = network.usable_subnets(self.aws, None, record.private)
+        return [subnet.id for subnet in usable if subnet.id != home]
 
     def _launch(
         self,
@@ -156,12 +153,8 @@ class Ec2Replacer:
                     continue
                 retiring.limit()
                 counted = replace(there, replacements=record.replacements + 1)
-                keys.write_record(
-                    self.aws,
-                    self.key_pair_id,
-                    meter.metered(counted, [*inventory.instances, *launched], time.time()),
-                    record,
-                )
+                metered = meter.metered(counted, [*inventory.instances, *launched], time.time())
+                keys.write_record(self.aws, self.key_pair_id, metered, record)
                 return launched
         raise TryLaterError(
             f"No capacity for {count(len(ranks), 'node')} ({'; '.join(dict.fromkeys(tried))})."

@@ -116,7 +116,7 @@ def find_images(aws: Aws, family: ImageFamily) -> dict[str, Image]:
         "Filters": wanted,
         "IncludeDeprecated": family.deprecated,
     }
-    found = aws.listed("describe_images", "Images", **query)
+    found = aws.listed("describe_images", "Images", Filters=wanted, **query)
     return {image["Architecture"]: _image(image) for image in sorted(found, key=newest_first)}
 
 

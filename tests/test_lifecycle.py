@@ -47,6 +47,7 @@ SPOT, DEADLINE, SHUTDOWN, WALLTIME, PREEMPTED, STOPPED = (
         (replace(SCRIPT, lineage=None), 1, "restart", "restart"),
         (run("failed"), 1, "finish", "finish"),
         (run("failed", cause="network"), 1, "finish", "finish"),
+        (replace(SPOT, state="failed"), 0, "finish", "finish"),
         (HARDWARE, 0, "replace_node", "replace_node"),
         (SPOT, 0, "replace_node", "replace_node"),
         (replace(SPOT, cause=None), 0, "replace_node", "replace_node"),
@@ -91,14 +92,23 @@ def test_a_run_is_given_up_at_its_third_own_failure_without_a_save_whatever_come
         now, own = (goodput.after_pause(now, 0), 0) if own == 3 else (goodput.after_failure(now, GAP), own)
 
 
+@pytest.mark.parametrize(("ending", "attempts"), [(LOST, 30), (SHUTDOWN, 30), (SPOT, 99), (PREEMPTED, 99)])
+def test_a_job_that_may_be_ending_its_own_node_is_not_restarted_for_ever(ending, attempts):
+    now = ending
+    while now.attempts < 99 and lifecycle.what_next(now) != "give_up":
+        now = goodput.after_failure(now, GAP)
+    assert now.attempts == attempts
+    assert lifecycle.what_next(goodput.after_pause(now, 0)) != "give_up"
+
+
 @pytest.mark.parametrize(
     ("record", "has_runner", "asked", "state", "cause"),
     [
         (RUN, True, None, "running", None),
         (RUN, False, None, "interrupted", "crash"),
         (RUN, False, "spot", "interrupted", "spot"),
-        (RUN, False, "user", "interrupted", None),
-        (run("queued"), False, None, "interrupted", None),
+        (RUN, False, "user", "stopped", None),
+        (run("queued", attempts=0), False, None, "interrupted", None),
         (run(batch=JOB), False, None, "interrupted", "lost"),
         (run(batch=JOB), False, "walltime", "interrupted", "walltime"),
         (SCRIPT, False, "deadline", "failed", "script"),

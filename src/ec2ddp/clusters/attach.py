@@ -69,7 +69,7 @@ class AttachedRun:
                 self._console.say(f"{summary(run)}. Recovering.")
                 self._replace(provider(), status.doomed or self._doomed(run), time.time())
                 continue
-            run = lifecycle.with_lost_node(run, early[0]) if early else run
+            run = lifecycle.with_lost_node(run, early[0]) if early and early[0] in run.node_names else run
             action = lifecycle.what_next(run)
             if action == "give_up":
                 return replace(run, reason=lifecycle.why_given_up(run))
@@ -81,6 +81,7 @@ class AttachedRun:
             else:
                 noticed = time.time()
                 gap = self._replace(provider(), [] if early else self._doomed(run), noticed)
+            parallel.wait_until(self._have_runners_ended, CAPACITY_WAIT_S, POLL_S)
             resumed = starting.resume(session, [run], AttemptChanges(gap=gap), self._console)
             self._offsets, early = self._offsets | resumed.get(run.id, {}), None
 
@@ -154,6 +155,12 @@ class AttachedRun:
         if run.state == "interrupted" and session.cluster.running and (gone := _missing(session.cluster)):
             return lifecycle.with_lost_node(run, gone[0])
         return run
+
+    def _have_runners_ended(self) -> bool:
+        """Whether the last attempt is over on all nodes. A large last copy to the store keeps it going."""
+        session = self._session.open()
+        found = session.each_that_answers(session.cluster.nodes, lambda node: session.call(node, node_status))
+        return not any(self._run_id in one.going for one in found[0].values())
 
     def _tell_survivors(self, gone: str) -> None:
         cluster = self._session.cluster

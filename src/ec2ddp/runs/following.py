@@ -144,10 +144,11 @@ class LogReader:
                     self._heard = time.monotonic()
 
         with self._session.agent(host).talking() as wire:
-            self._wires[name], ticks = wire, bool(self._find_gone)
-            return begin_call(wire, run_calls.read_log, self._run_id, self.offsets[name], True, ticks).result(
-                show
-            )
+            self._wires[name], offset = wire, self.offsets[name]
+            reading = begin_call(wire, run_calls.read_log, self._run_id, offset, True, bool(self._find_gone))
+            run = reading.result(show)
+        self._wires.pop(name, None)  # Its silence means nothing now. It may never have had the run.
+        return run
 
 
 def print_so_far(

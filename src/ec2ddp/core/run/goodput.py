@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ec2ddp.core.files.documents import Document
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.run.lifecycle import is_own_failure
+from ec2ddp.core.run.lifecycle import is_own_failure, is_unexplained
 from ec2ddp.core.run.outcomes import Gap
 
 KINDS = ("detection", "capacity", "setup", "repeated")
@@ -16,6 +16,7 @@ CARRIED = (
     "paused_s",
     "attempts",
     "barren",
+    "unexplained",
     "lost_s",
     "halted_at",
     "launched_at",
@@ -29,15 +30,16 @@ def after_failure(run: RunInfo, gap: Gap) -> RunInfo:
     """The run's account as an attempt begins that follows a failure by itself."""
     broke = gap.broke or run.halted_at or run.ended or gap.noticed
     waits = {"detection": gap.noticed - broke, "capacity": gap.ready - max(broke, gap.noticed)}
-    counted = run if is_own_failure(run) else replace(run, barren=max(0, run.barren - 1))
+    barren = run.barren if is_own_failure(run) else max(0, run.barren - 1)
+    counted = replace(run, barren=barren, unexplained=run.unexplained + is_unexplained(run))
     return _again(counted, broke, max(broke, gap.ready), waits)
 
 
 def after_pause(run: RunInfo, now: float) -> RunInfo:
     """The run's account as a person starts it. The time until then is not the run's."""
     ended = run.ended or now
-    paused = replace(run, barren=0, paused_s=run.paused_s + (max(0, now - ended) if run.started else 0))
-    return _again(paused, run.halted_at or ended, now, {})
+    paused_s = run.paused_s + (max(0, now - ended) if run.started else 0)
+    return _again(replace(run, barren=0, unexplained=0, paused_s=paused_s), run.halted_at or ended, now, {})
 
 
 def launched(run: RunInfo, now: float) -> RunInfo:

@@ -86,6 +86,8 @@ class RunInfo:
     image: str | None = None
     # On nodes with EFA, what NCCL has chosen between them: "efa" or "sockets".
     network: str | None = None
+    # Earlier attempts since the newest save that a lost or restarted node has ended.
+    unexplained: int = 0
 
     @property
     def names(self) -> tuple[str, str | None, str | None]:

@@ -17,6 +17,8 @@ from ec2ddp.core.run.queue import QueueView, SupervisorStatus, Ticket
 Action = Literal["wait", "finish", "give_up", "restart", "replace_node", "await_node", "await_deadline"]
 
 MAX_ATTEMPTS_WITHOUT_SAVE = 3
+# A job can freeze or restart its own node, which looks like bad luck. So that must end some time too.
+MAX_UNEXPLAINED = 30
 # A node that has been silent for this long is replaced, even if its provider lists it as running.
 NODE_SILENCE_S = 180
 # A run whose copy in the store is older than this, and whose nodes cannot be asked, has been cut off.
@@ -34,15 +36,17 @@ def what_next(run: RunInfo, restarts_left: int = 0) -> Action:
         return "wait"
     if run.state in ("succeeded", "stopped"):
         return "finish"
+    if run.state == "failed" and run.cause != "hardware" and not (run.cause == "script" and restarts_left):
+        return "finish"
     if run.cause == "deadline":
         return "await_deadline"
     if unfit_node(run):
         return "replace_node"
-    if run.state == "failed" and not (run.cause == "script" and restarts_left):
-        return "finish"
     # A job with no checkpoint can commit no save, so it gets all the restarts that were asked for.
-    is_limited = run.state == "interrupted" or run.lineage
-    if is_limited and is_own_failure(run) and run.barren >= MAX_ATTEMPTS_WITHOUT_SAVE:
+    is_limited = is_own_failure(run) and (run.state == "interrupted" or run.lineage)
+    if is_limited and run.barren >= MAX_ATTEMPTS_WITHOUT_SAVE:
+        return "give_up"
+    if is_unexplained(run) and run.unexplained + 1 >= MAX_UNEXPLAINED:
         return "give_up"
     return "await_node" if run.vanished else "restart"
 
@@ -55,6 +59,11 @@ def is_final(run: RunInfo) -> bool:
 def is_own_failure(run: RunInfo) -> bool:
     """Whether the attempt's end counts against the job. A node dies of a job that takes all its memory."""
     return run.cause in ("script", "walltime", "crash")
+
+
+def is_unexplained(run: RunInfo) -> bool:
+    """Whether the attempt's end could be the job's doing, or anyone else's."""
+    return run.cause in (None, "lost", "shutdown")
 
 
 def unfit_node(run: RunInfo) -> str | None:
@@ -70,8 +79,8 @@ def is_node_gone(silent_s: float, is_listed: bool) -> bool:
 
 
 def why_given_up(run: RunInfo) -> str:
-    attempts = f"{MAX_ATTEMPTS_WITHOUT_SAVE} attempts in a row committed no new save"
-    return f"{run.reason}. {attempts}, so it is not started again"
+    limit = MAX_UNEXPLAINED if is_unexplained(run) else MAX_ATTEMPTS_WITHOUT_SAVE
+    return f"{run.reason}. {limit} attempts in a row committed no new save, so it is not started again"
 
 
 # What state a run is in
@@ -94,11 +103,11 @@ def on_node(record: RunInfo, node: str, has_runner: bool, asked: StopReason | No
     """A run by one node's record, last written `at`. `asked` is why its runner was told to stop."""
     if record.over or has_runner:
         return record
-    cause: Cause | None = "lost" if record.batch else "crash"  # A scheduler has its own reasons to kill.
-    if asked or record.state == "queued":
-        cause = asked and outcomes.stopped(node, asked).cause
+    if asked == "user":
+        return replace(ended(record, "stopped", outcomes.stopped(node, asked).reason), ended=at)
+    cause: Cause = asked or ("lost" if record.batch else "crash")  # A scheduler has its own reasons to kill.
     reason = f"{node} went down, or its runner was killed"
-    return replace(ended(record, "interrupted", reason, cause), ended=at)
+    return replace(ended(record, "interrupted", reason, cause if record.attempts else None), ended=at)
 
 
 def in_store(copy: RunInfo, can_ask_nodes: bool, now: float) -> RunInfo:
@@ -121,8 +130,8 @@ def reconcile(reports: Sequence[RunInfo]) -> RunInfo:
     best = max(reports, key=knowledge)
     furthest = max(best, *reports, key=lambda run: run.saves)
     problem = next((run.store_problem for run in reports if run.store_problem), None)
-    saves = replace(best, saves=furthest.saves, saved_at=furthest.saved_at, barren=furthest.barren)
-    return replace(saves, store_problem=problem)
+    best = replace(best, saves=furthest.saves, saved_at=furthest.saved_at, store_problem=problem)
+    return replace(best, barren=furthest.barren, unexplained=furthest.unexplained)
 
 
 def reconcile_all(reports: Iterable[RunInfo]) -> list[RunInfo]:

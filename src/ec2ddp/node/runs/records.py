@@ -49,9 +49,8 @@ def account(paths: RunPaths, change: Callable[[RunInfo], RunInfo]) -> None:
 
 def note_save(paths: RunPaths, count: int, saved_at: float) -> None:
     is_new = count and saved_at != read_state(paths).get("saved_at")
-    update_state(
-        paths, saves=count, saved_at=saved_at if count else None, **({"barren": 0} if is_new else {})
-    )
+    anew = {"barren": 0, "unexplained": 0} if is_new else {}
+    update_state(paths, saves=count, saved_at=saved_at if count else None, **anew)
 
 
 def update_state(paths: RunPaths, **changes: Any) -> None:

@@ -127,7 +127,7 @@ def hand_over(
 
 def _renewed(old: Ticket, new: Ticket) -> Ticket:
     """The ticket after a person's `resume`, with whatever held it back cleared."""
-    about, args = replace(old.about, barren=0), old.args if new.args is None else new.args
+    about, args = replace(old.about, barren=0, unexplained=0), old.args if new.args is None else new.args
     return replace(
         old, about=about, group=new.group, args=args, stopped_by=None, failed_starts=0, gap=None, doomed=[]
     )

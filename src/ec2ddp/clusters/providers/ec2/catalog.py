@@ -111,11 +111,7 @@ def newest_first(image: Mapping[str, Any]) -> tuple[list[int], str]:
 def find_images(aws: Aws, family: ImageFamily) -> dict[str, Image]:
     """Return the family's newest image for each architecture."""
     wanted = filters(name=family.name, state="available")
-    query: dict[str, Any] = {
-        "Owners": [family.owner],
-        "Filters": wanted,
-        "IncludeDeprecated": family.deprecated,
-    }
+    query: dict[str, Any] = {"Owners": [family.owner], "IncludeDeprecated": family.deprecated}
     found = aws.listed("describe_images", "Images", Filters=wanted, **query)
     return {image["Architecture"]: _image(image) for image in sorted(found, key=newest_first)}
 

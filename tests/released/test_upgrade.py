@@ -6,19 +6,22 @@ from pathlib import Path
 
 import pytest
 
+from ec2ddp.bundled import PACKAGE
 from tests.lab.harness import wait_until
 
 GATED = ("gated.py", "--launcher", "direct", "--enqueue")
+SOURCE = "node/supervisor/main.py"
 
 
 def supervisors(laptop):
-    """The ids of the processes that supervise the laptop's cluster, and their command lines."""
+    """The ids of the processes that supervise the laptop's cluster, each with the source that it runs."""
     found = {}
     for process in Path("/proc").glob("[0-9]*"):
         try:
             command = (process / "cmdline").read_text()
             if "supervisor" in command and os.readlink(process / "cwd").startswith(str(laptop.root(0))):
-                found[process.name] = command
+                code = Path(command.split("\0")[-2], "ec2ddp")
+                found[process.name] = (code / SOURCE).read_text() if code.exists() else None
         except OSError:  # It has ended, or is another user's.
             continue
     return found
@@ -47,8 +50,8 @@ def leave_a_queue(laptop, last_release, tmp_path):
 
 def test_up_replaces_the_supervisor_and_the_queue_goes_on(laptop, leave_a_queue, tmp_path):
     going, queued = leave_a_queue(2)
-    old, release = supervisors(laptop), str(tmp_path / "release")
-    assert old and all(release in command for command in old.values())
+    old = supervisors(laptop)
+    assert set(old.values()) == {(tmp_path / "release/src/ec2ddp" / SOURCE).read_text()}
 
     [cluster] = json.loads(laptop.ec2ddp("ls", "--json").stdout)["clusters"]
     assert (cluster["provider"], cluster["state"], len(cluster["hosts"])) == ("local", "running", 2)
@@ -59,7 +62,7 @@ def test_up_replaces_the_supervisor_and_the_queue_goes_on(laptop, leave_a_queue,
 
     laptop.ec2ddp("up")
     wait_until(lambda: supervisors(laptop) and not old.keys() & supervisors(laptop), 30, "a new supervisor")
-    assert not any(release in command for command in supervisors(laptop).values())
+    assert set(supervisors(laptop).values()) == {(PACKAGE / SOURCE).read_text()}
     assert states(laptop) == ["running", "queued"]
 
     (tmp_path / "gate").touch()

@@ -259,9 +259,8 @@ def test_train_finds_the_nodes_of_an_allocation(cluster, scheduler):
 
 PIPELINE = """
 import json, sys
-sys.path.insert(0, sys.argv[1])
 import ec2ddp
-where = ec2ddp.Resources(scheduler="slurm", workdir=sys.argv[2], modules="pytorch")
+where = ec2ddp.Resources(scheduler="slurm", workdir=sys.argv[1], modules="pytorch")
 sweep = ec2ddp.submit(ec2ddp.Job("worker.py", args="report", launcher="direct", sweep="n=1,2"), where)
 ended = ec2ddp.submitted(sweep.id).wait()
 stopped = ec2ddp.submit(ec2ddp.Job("worker.py", args="hang", launcher="direct"), where).stop()
@@ -273,9 +272,7 @@ print(json.dumps([[s.state for s in (ended | stopped).values()], [s.params for s
 @on("slurm")
 def test_a_pipeline_in_python(cluster):
     cluster.write("pipeline.py", PIPELINE)
-    output = cluster.shell(
-        f"/opt/pytorch/bin/python pipeline.py {cluster.shared}/ec2ddp/src {cluster.workdir}"
-    )
+    output = cluster.shell(f"{cluster.lab.python} pipeline.py {cluster.workdir}")
     assert output.stdout.count("hello from rank 0") == 2
     states, params = json.loads(output.stdout.splitlines()[-1])
     assert (states, params) == (["succeeded", "succeeded", "stopped"], [{"n": "1"}, {"n": "2"}])

@@ -115,7 +115,7 @@ def test_signals_to_the_step_s_own_process_alone_as_under_cgroups(cluster):
     run_id, _ = started(cluster, *JOB, 1)
     for name, sign in (("USR1", "got USR1"), ("TERM", None)):
         for node in cluster.nodes:
-            node.run(f"pkill -{name} -f '^[^ ]*python[^ ]* .*[b]atch.member'")
+            node.run(f"pkill -{name} -f '^[^ ]*python[^ ]* .*[b]atch.agent'")
         wait_until(lambda sign=sign: not sign or log(cluster, run_id).count(sign) == 2, what="the signal")
     assert [ended(cluster, run_id)[key] for key in ("state", "saves")] == ["interrupted", 1]
 

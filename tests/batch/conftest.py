@@ -1,9 +1,10 @@
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.lab.harness.forked import run_locally
 
 
 class Account:
@@ -33,7 +34,7 @@ class Account:
         return subprocess.run(argv, cwd=self.project, env=self.env | env, **options)
 
     def ec2ddp(self, *args, **env):
-        return self.run(Path(sys.executable).with_name("ec2ddp"), *args, **env)
+        return run_locally(args, self.env | env, self.project, 60)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.harness.forked import run_locally
 from tests.reading import copy_jobs
 
 
@@ -33,13 +34,8 @@ class Laptop:
         )
 
     def ec2ddp(self, *args, env=None, check=True):
-        process = self.start(*args, env=env)
-        try:
-            stdout, stderr = process.communicate(timeout=240)
-        finally:
-            process.kill()
-        assert not check or process.returncode == 0, stdout + stderr
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+        __tracebackhide__ = True
+        return run_locally(args, self.env | (env or {}), self.project, 240, check)
 
     def up(self, nodes=1):
         """A local cluster whose nodes share ec2ddp's own code with other tests', so it is compiled once."""

@@ -1,5 +1,6 @@
 """The lab, as a test sees it."""
 
+import functools
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 from tests.lab.harness import installs
+from tests.lab.harness.forked import ForkServer
 from tests.lab.harness.host import Host
 from tests.lab.harness.machine import API_PORT, METADATA_PORT
 from tests.lab.harness.network import ROUTER
@@ -41,7 +43,8 @@ class Lab:
     With `docker=True` every host boots as if `Host.start_docker` had been called before its sshd started.
     With `warm_disks`, nodes skip the first `import torch`, which costs each of them seconds.
     With `quick_start`, hosts boot with ec2ddp's own code unpacked and compiled, and their PyTorch environment
-    runs quick_start/sitecustomize.py. Benchmarks leave it off.
+    runs quick_start/sitecustomize.py. `ec2ddp` then forks the command from a process of the install that has
+    imported its modules already. Benchmarks leave it off.
 
     Attributes: `env` (the laptop's environment; edit it freely), `home` ($HOME and the default working
     folder), `command` and `python` (those of a plain install of the wheel), `state_dir` ($EC2DDP_HOME) and
@@ -73,7 +76,7 @@ class Lab:
             "warm_disks": warm_disks,
             "quick_start": quick_start,
         }
-        self._clients = {}
+        self._clients, self._fork_servers = {}, {}
 
     def __enter__(self):
         if reason := why_unavailable():
@@ -111,6 +114,8 @@ class Lab:
         return self
 
     def __exit__(self, *_):
+        for server in self._fork_servers.values():
+            server.close()
         try:
             sys.stderr.write(self._process.communicate(timeout=120)[0])
         finally:
@@ -183,8 +188,19 @@ class Lab:
 
         `env` is laid over `self.env`, and None unsets. Other options are Popen's.
         """
-        merged = {key: str(value) for key, value in (self.env | (env or {})).items() if value is not None}
-        return popen_inside(self._laptop, argv, Path(cwd or self.home).absolute(), env=merged, **options)
+        folder = Path(cwd or self.home).absolute()
+        return popen_inside(self._laptop, argv, folder, env=self._merged(env), **options)
+
+    def _merged(self, env):
+        return {key: str(value) for key, value in (self.env | (env or {})).items() if value is not None}
+
+    def _fork_server(self):
+        """It stays in the router's network, because `reset` ends every process in the laptop's."""
+        if self.python not in self._fork_servers:
+            namespaces = self._laptop | {"net": f"/proc/{self._process.pid}/ns/net"}
+            start, network = functools.partial(popen_inside, namespaces), self._ask("laptop_namespace")
+            self._fork_servers[self.python] = ForkServer(self.python, self.env, start, network)
+        return self._fork_servers[self.python]
 
     def run(self, argv, env=None, cwd=None, input=None, timeout=120, check=True):
         """Run a command on the laptop and return a CompletedProcess. A failure shows the output."""
@@ -192,10 +208,13 @@ class Lab:
         stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
         return finish(self.popen(argv, env, cwd, stdin=stdin), input, timeout, check)
 
-    def ec2ddp(self, *args, **options):
+    def ec2ddp(self, *args, env=None, cwd=None, input=None, timeout=120, check=True):
         """`run` for the installed command. AWS_ACCESS_KEY_ID in `env` is the caller's IAM user name."""
         __tracebackhide__ = True
-        return self.run([self.command, *args], **options)
+        argv, merged = [self.command, *args], self._merged(env)
+        if self._settings["quick_start"] and input is None and self._fork_server().can_run(merged):
+            return self._fork_server().run(argv, merged, Path(cwd or self.home).absolute(), timeout, check)
+        return self.run(argv, env, cwd, input, timeout, check)
 
     def start_ec2ddp(self, *args, **options):
         """`popen` for the installed command."""

@@ -64,13 +64,18 @@ def finish(process, input, timeout, check):
     __tracebackhide__ = True
     try:
         stdout, stderr = process.communicate(input, timeout)
-        problem = f"exited with {process.returncode}" if check and process.returncode else None
+        status = process.returncode
     except subprocess.TimeoutExpired as expired:
         process.kill()
         stdout, stderr = ((part or b"").decode(errors="replace") for part in (expired.stdout, expired.stderr))
-        problem = f"was still running after {timeout} s"
-    if problem:
-        raise AssertionError(
-            f"{shlex.join(process.args)} {problem}\n--- stdout\n{stdout}\n--- stderr\n{stderr}"
-        )
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        status = None
+    return completed(process.args, status, stdout, stderr, timeout, check)
+
+
+def completed(argv, status, stdout, stderr, timeout, check):
+    """A `status` of None stands for a time-out."""
+    __tracebackhide__ = True
+    if status is None or (check and status):
+        problem = f"was still running after {timeout} s" if status is None else f"exited with {status}"
+        raise AssertionError(f"{shlex.join(argv)} {problem}\n--- stdout\n{stdout}\n--- stderr\n{stderr}")
+    return subprocess.CompletedProcess(argv, status, stdout, stderr)

@@ -22,7 +22,7 @@ def read_at_start(env):
 
 
 class ForkServer:
-    """`popen` starts the server where its commands are to run. They join the namespace `network`, if given."""
+    """`popen` starts the server where its commands are to run. They also join the namespace `network`."""
 
     def __init__(self, python, env, popen=subprocess.Popen, network=None):
         self._env, self._network, self._busy = read_at_start(env), network, threading.Lock()

@@ -20,11 +20,12 @@ def test_dependencies_come_from_the_installed_metadata(tmp_path, monkeypatch):
     for name, lines in requires.items():
         (info := tmp_path / f"{name}-1.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: {name}\n" + "".join(f"Requires-Dist: {x}\n" for x in lines))
-        (info / "RECORD").write_text(f"{name}.py,,\n../../bin/{name}.py,,\n{info.name}/METADATA,,\n")
+        (info / "RECORD").write_text(f"{name}.py,,\n../../bin/{name}.py,,\n{info.name}/RECORD,,\n")
         (tmp_path / f"{name}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     sent = [name for _, listing in library_files(["top"], re.compile(".*")) for name in listing]
-    assert sent == ["top.py", "mid_dle.py"]
+    assert [name for name in sent if "/" not in name] == ["top.py", "mid_dle.py"]
+    assert {"top-1.dist-info/METADATA", "mid_dle-1.dist-info/RECORD"} < set(sent)
 
 
 def test_a_library_that_a_host_cannot_load_is_named(tmp_path):

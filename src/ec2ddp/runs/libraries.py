@@ -38,7 +38,8 @@ def library_files(names: Sequence[str], wanted: re.Pattern[str]) -> Iterator[Fil
                 f"{one.name} was installed without a list of its files, so hosts cannot be given a copy. "
                 "Install ec2ddp with pip, in a virtual environment of its own."
             )
-        tops = {file.parts[0] for file in one.files if file.suffix == ".py"} - {".."}
+        # With its metadata, by which the bastion passes it on to new nodes.
+        tops = {file.parts[0] for file in one.files if file.suffix == ".py" or file.name == "RECORD"} - {".."}
         for top in sorted(tops):
             yield files_at(Path(str(one.locate_file(top))), wanted)
 

@@ -5,7 +5,7 @@ import pytest
 
 PROGRAM = """
 import os, queue, signal, socket, sys, threading, time
-from ec2ddp.node import interrupts
+from ec2ddp.core import interrupts
 
 def take(number, frame):
     print("took", signal.Signals(number).name, flush=True)

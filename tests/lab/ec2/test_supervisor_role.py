@@ -241,8 +241,8 @@ def test_a_node_has_no_ec2_and_a_role_with_a_policy_of_aws_is_not_judged(account
 
 def test_the_check_before_a_launch(account):
     def check():
-        code = "from ec2ddp.clusters.providers.ec2 import aws, supervisor_role\n"
-        code += "supervisor_role.require_supervisor(aws.Aws(None, None))"
+        code = "from ec2ddp.clusters.providers.ec2 import aws, roles\n"
+        code += "roles.require_supervisor(aws.Aws(None, None))"
         return account.run([account.python, "-c", code], check=False).stderr
 
     iam, profile = account.client("iam"), {"InstanceProfileName": SUPERVISOR_PROFILE}

@@ -1,4 +1,4 @@
-"""What a node's ranks are doing: their stacks, and whether a job that prints nothing still works."""
+"""What a node's ranks are doing: their stacks, their network, and whether a silent job still works."""
 
 from __future__ import annotations
 
@@ -8,16 +8,20 @@ import os
 import signal
 import threading
 import time
+from typing import Callable, Iterator
 
+from ec2ddp.core import parallel
 from ec2ddp.core.entry import sync_module
+from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.files.listing import Listing, list_files
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
-from ec2ddp.node.machine import processes
+from ec2ddp.node.machine import efa, processes
 from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack, frames_of
 from ec2ddp.node.runner.workload import Workload
+from ec2ddp.node.runs import records
 
 ANSWER_WAIT_S = 1
 # For this long before the time-out, the ranks are watched for signs of work.
@@ -50,6 +54,7 @@ try:
 except ImportError:
     sys.modules[__name__] = _self
 """
+LOOK_EVERY_S = 2
 
 
 class Activity:
@@ -121,3 +126,27 @@ class Activity:
         most_s = max((seconds - used_then.get(pid, 0) for pid, seconds in used.items()), default=0)
         # A rank that waits for its GPU spins, so there a busy processor proves nothing.
         return stacks != stacks_then or (not self._has_gpus and most_s > BUSY_SHARE_OF_A_CORE * (now - then))
+
+
+@contextlib.contextmanager
+def watching_efa(paths: RunPaths, note: Callable[[str], None]) -> Iterator[None]:
+    """Note which network NCCL chooses during one launch, from its own files or the run's log."""
+    discard(*efa.logs(paths.hooks))
+    start, over = os.path.getsize(paths.log), threading.Event()
+
+    def watch() -> None:
+        is_last = False
+        while not is_last:
+            is_last = over.wait(LOOK_EVERY_S)
+            found = {efa.chosen_network(paths.log, start), *map(efa.chosen_network, efa.logs(paths.hooks))}
+            if found - {None}:
+                records.update_state(paths, network="sockets" if "sockets" in found else "efa")
+                return note(f"warning: {efa.FALLBACK}" if "sockets" in found else "NCCL uses EFA")
+        return None
+
+    watcher = parallel.background(watch)
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.exception()

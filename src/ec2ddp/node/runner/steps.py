@@ -24,8 +24,7 @@ from ec2ddp.node.machine import efa, gpu_health, guard, scratch
 from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack
 from ec2ddp.node.planning.planner import NodeFacts, resuming, why_on_cpu
-from ec2ddp.node.runner.activity import Activity
-from ec2ddp.node.runner.efa_watch import watching
+from ec2ddp.node.runner.activity import Activity, watching_efa
 from ec2ddp.node.runner.signals import Signals
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records, workspace
@@ -176,7 +175,7 @@ class Steps:
         self._activity.begin()
         records.account(self._paths, lambda run: goodput.launched(run, time.time()))
         planned = resuming(plan, self._node, os.path.expanduser(latest)) if latest else plan.processes
-        with watching(self._paths, self.logbook.note) if self._needs_efa else contextlib.nullcontext():
+        with watching_efa(self._paths, self.logbook.note) if self._needs_efa else contextlib.nullcontext():
             has_succeeded = self.workload.launch(planned)
         if not has_succeeded:
             raise RanksFailed

@@ -23,7 +23,7 @@ from ec2ddp.core.store.protocol import blobs_key
 from ec2ddp.errors import DamagedError, Ec2ddpError, NodeError
 from ec2ddp.node.runs import records
 from ec2ddp.node.runs.links import Links
-from ec2ddp.node.saves import blobs, initial_checkpoint, manifests, restore
+from ec2ddp.node.saves import blobs, manifests, restore
 from ec2ddp.node.saves.manifests import SAVE, Known, Save, Saved
 from ec2ddp.node.saves.watcher import POLL_S, Look, Watcher, Written, folders_of
 from ec2ddp.node.saves.wholeness import is_deleted
@@ -107,7 +107,7 @@ class Keeper:
             if self._is_passive or (given and not self._is_first):
                 return Look([], [], ended_well=self._workload.ended_well)
             if given:
-                initial_checkpoint.gather(self._paths, self._plan)
+                restore.take_initial_checkpoint(self._paths, self._plan)
                 self._watcher.reset()
             known = {self._name(path): saved.entry for path, saved in self._known.items()}
             look = self._watcher.look(known, self._workload.ended_well)

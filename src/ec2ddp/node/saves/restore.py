@@ -1,19 +1,20 @@
-"""Making a node's checkpoint exactly one save. What the job wrote and no save holds is set aside."""
+"""Puts a checkpoint in place before an attempt. What the job wrote and no save holds is set aside."""
 
 from __future__ import annotations
 
 import os
+import shutil
 from collections import Counter
 from typing import Callable
 
-from ec2ddp.core.files.copying import inside, move_file, remove_files, room_in
+from ec2ddp.core.files.copying import copy_files, inside, move_file, remove_files, require_space, room_in
 from ec2ddp.core.files.documents import read_listing, write_json
-from ec2ddp.core.files.listing import Listing, list_path, signature
+from ec2ddp.core.files.listing import Listing, list_path, signature, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
-from ec2ddp.node.runs import workspace
+from ec2ddp.node.runs import format1, workspace
 from ec2ddp.node.saves import blobs, manifests
-from ec2ddp.node.saves.checkpoint_formats import is_named_as_side_file, stays_at_restart
+from ec2ddp.node.saves.checkpoint_formats import is_complete, is_named_as_side_file, stays_at_restart
 from ec2ddp.node.saves.manifests import Known, Save, Saved
 
 
@@ -80,3 +81,26 @@ def lay_out(
     finally:
         workspace.mark_inputs(paths, given)
         write_json(paths.known, known)
+
+
+def take_initial_checkpoint(paths: RunPaths, plan: Plan) -> None:
+    """Copy in a checkpoint from the run's data, or one that no save holds. `--fresh` removes it."""
+    checkpoint = str(plan.job.checkpoint_path)
+    live = paths.checkpoint(checkpoint)
+    if not os.path.realpath(os.path.dirname(live)).startswith(os.path.realpath(paths.work)):
+        return  # It is shared by all runs, as it is.
+    folder, name = os.path.split(live)
+    if plan.job.fresh:
+        shutil.rmtree(live, ignore_errors=True)
+        remove_files(folder, [name])
+        return
+    run = paths.root.run(plan.origin or paths.id)
+    source = os.path.dirname(run.checkpoint(checkpoint))
+    listing = {} if os.path.exists(run.known) else list_path(run.checkpoint(checkpoint))
+    source, listing = format1.whole_checkpoint(run, source, listing, is_complete)
+    if not listing:
+        seed = paths.root.data_path(checkpoint)
+        source, listing = os.path.dirname(seed), list_path(seed)
+    if listing and source != folder:
+        require_space(folder, total_size(listing))
+        copy_files(source, listing, folder)

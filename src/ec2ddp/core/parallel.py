@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import threading
 import time
-from concurrent.futures import Future, wait
-from typing import Any, Callable, Iterable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Iterable, TypeVar
 
 from ec2ddp.errors import Ec2ddpError
+
+if TYPE_CHECKING:  # It loads logging, which would slow the start of every agent.
+    from concurrent.futures import Future
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def background(work: Callable[..., Result], *args: Any) -> Future[Result]:
+    from concurrent.futures import Future
+
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -50,6 +54,8 @@ def attempt_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
 
 
 def is_done_within(future: Future[Any], seconds: float) -> bool:
+    from concurrent.futures import wait
+
     return bool(wait([future], seconds).done)
 
 

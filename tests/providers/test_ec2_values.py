@@ -18,6 +18,7 @@ from ec2ddp.clusters.providers.ec2.guards import user_data
 from ec2ddp.clusters.providers.ec2.inventory import Instance
 from ec2ddp.clusters.providers.ec2.limits import with_deadline
 from ec2ddp.clusters.providers.ec2.record import Label, Record, pack_ranks, read_record, unpack_ranks
+from ec2ddp.core.store import bucket
 from ec2ddp.errors import Ec2ddpError, SettingError
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.prices import Price
@@ -148,7 +149,7 @@ def test_the_policies_allow_exactly_the_calls_in_the_code():
     everyday = actions_in(provider, "ec2", "sts", "pricing", "service-quotas")
     for service in ("s3", "iam"):
         everyday |= actions_in([p for p in provider - account if f'"{service}"' in p.read_text()], service)
-    everyday |= actions_in(folder.parents[2].glob("node/store/*.py"), "s3")
+    everyday |= actions_in([Path(bucket.__file__)], "s3")
     # The laptop may do in a store what nodes may, and `up` looks for their profile and passes its role.
     everyday |= {*OBJECT_ACTIONS, "s3:ListBucket", "iam:GetInstanceProfile", "iam:PassRole"}
     assert everyday == ACTIONS

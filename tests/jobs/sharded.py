@@ -48,3 +48,4 @@ for step in range(start + 1, 4):
     dcp.save(state(step), checkpoint_id="ckpt/latest")
     report("saved", step)
     time.sleep(2)
+dist.destroy_process_group()

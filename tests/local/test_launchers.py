@@ -14,6 +14,7 @@ import accelerate, sys, torch
 a = accelerate.Accelerator()
 total = a.reduce(torch.ones(1)).item()
 print("GOT", a.process_index, total, a.mixed_precision, a.gradient_accumulation_steps, sys.argv[1:])
+a.end_training()  # Or a thread of Gloo's may abort the process as Python ends.
 """
 # As Lightning does: the first process starts the node's other ranks itself, and each has a data loader.
 SELF_STARTING = """

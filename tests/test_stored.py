@@ -30,7 +30,8 @@ from ec2ddp.errors import NodeError
 from ec2ddp.node.agent import limits
 from ec2ddp.node.batch import run_folder
 from ec2ddp.node.machine import guard
-from ec2ddp.node.runs import records, stored_copy
+from ec2ddp.node.runs import records
+from ec2ddp.node.saves import stored_copy
 from ec2ddp.node.saves.manifests import SAVE, read_saves
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG
 from ec2ddp.node.supervisor.tickets import TICKET
@@ -64,7 +65,7 @@ SAMPLES = {
     results.FETCHED: "**/run.json",
 }
 # A version that is new since the last release belongs here until that release's samples are added.
-IN_NO_RELEASE = {PLAN: {2}, submitted._RECORD: {2}}
+IN_NO_RELEASE = {PLAN: {2}, submitted._RECORD: {2}, SAVE: {2}, stored_copy._INDEX: {2}}
 
 
 def read_json(path):

@@ -111,7 +111,7 @@ def test_arguments(told):
 
 
 @promise("`ec2ddp_sync` can be imported with no install step")
-def test_the_sync_module(told):
+def test_the_job_modules(told):
     assert len(re.findall(r"sync from .*/hooks/library/ec2ddp_sync/", told[1])) == 2
 
 

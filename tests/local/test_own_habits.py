@@ -62,7 +62,6 @@ def test_resume_args_are_added_on_every_node_once_there_is_a_checkpoint(two_node
     job = ["flagged.py", "--checkpoint", "m.txt", "--resume-args=--load 'm $x'", "--restarts", 1, "--", "a"]
     given = [echo["args"] for echo in echoes(two_nodes.direct(*job).stdout)]
     assert sorted(given) == [["a"]] * 2 + [["a", "--load", "m $x"]] * 2
-    assert_refused(two_nodes.direct("echo.py", "--resume-args=-r", check=False), 2, "Give --checkpoint")
 
 
 def test_run_takes_data_that_git_ignores(laptop):

@@ -30,7 +30,7 @@ def names(folder):
 @pytest.mark.parametrize(
     ("layout", "latest", "files"),
     [
-        ("file", "ckpt", ["last.pt"]),
+        ("file", "ckpt/last.pt", ["last.pt"]),
         ("shards", "ckpt", ["rank0.pt", "rank1.pt"]),
         ("steps", "ckpt/step-4", [f"step-{step}/rank{rank}.pt" for step in (5, 6) for rank in (0, 1)]),
         ("flat", "ckpt", [f"rank{rank}-step{step}.pt" for rank in (0, 1) for step in (5, 6)]),
@@ -72,11 +72,8 @@ def test_a_damaged_save_gives_way_to_the_one_before_and_says_so(laptop):
     laptop.direct(*EXACT, "--", "shards", 4, "--die-in", 4, "--pause", 2.5, check=False)
     [run] = laptop.runs()
     saves = laptop.root(0) / "saves" / run["id"]
-    [blob] = [
-        file[2]
-        for file in json.loads(max(saves.glob("*.json")).read_text())["files"]
-        if file[0] == "rank0.pt"
-    ]
+    files = json.loads(max(saves.glob("*.json")).read_text())["files"]
+    [[[blob, _]]] = [file[2] for file in files if file[0] == "ckpt/rank0.pt"]
     for path in (saves / "blobs" / blob, laptop.work(0, run["id"]) / "ckpt/rank0.pt"):
         path.write_bytes(b"rot")
     output = laptop.ec2ddp("resume").stdout

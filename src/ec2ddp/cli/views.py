@@ -94,7 +94,9 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
         *queued[:LISTED_QUEUED],
     ]
     if runs:
-        parts.append(format_table(("run", "state", "exit", "took", "saves", "note"), map(_run_row, listed)))
+        parts.append(
+            format_table(("run", "state", "exit", "took", "step", "saves", "note"), map(_run_row, listed))
+        )
     parts += [line for run in listed for line in _store_problem(run)]
     parts += dict.fromkeys(f"Waiting: {run.reason}" for run in queued[:LISTED_QUEUED] if run.reason)
     if more := len(runs) - len(listed):
@@ -109,7 +111,17 @@ def _run_row(run: RunInfo) -> tuple[object, ...]:
     note = " ".join([run.label or "", *params, (run.reason or "")[:70] if run.over else ""])
     took = format_duration(run.duration_s) if run.started else None
     saves = f"{run.saves}, {_age(run)} ago" if run.saves else None
-    return run.id, run.state, run.exit_code, took, saves, note.strip()
+    return run.id, run.state, run.exit_code, took, step_text(run), saves, note.strip()
+
+
+def step_text(run: RunInfo) -> str | None:
+    """Say how far a run is, and while it goes how fast: `120/500, 0.41 s each, 2m 36s left`."""
+    if run.step is None:
+        return None
+    parts = [f"{run.step:,}" + (f"/{run.total_steps:,}" if run.total_steps else "")]
+    parts += [f"{run.step_seconds:.3g} s each"] if run.step_seconds and run.state == "running" else []
+    parts += [] if run.seconds_left is None else [f"{format_duration(run.seconds_left)} left"]
+    return ", ".join(parts)
 
 
 def _age(run: RunInfo) -> str:
@@ -128,8 +140,9 @@ def _goodput(run: RunInfo) -> list[str]:
         kind: f" ({format_usd(amount)})" for kind, amount in (run.lost_usd or {}).items() if run.hourly_usd
     }
     lost = [f"{format_duration(s)}{usd.get(kind, '')} to {_LOST_TO[kind]}" for kind, s in run.lost_s.items()]
+    steps = f" {count(run.lost_steps, 'step')} had to be taken again." if run.lost_steps else ""
     return [
-        f"{count(run.attempts, 'attempt')}, with a goodput of {run.goodput:.0%}. It lost {', '.join(lost)}."
+        f"{count(run.attempts, 'attempt')}, with a goodput of {run.goodput:.0%}. It lost {', '.join(lost)}.{steps}"
     ]
 
 
@@ -168,7 +181,9 @@ def outcome(run: RunInfo, can_resume: bool = True) -> str:
     is_held = run.batch and run.batch.in_allocation  # Then it has no script that could be queued.
     if (run.state != "failed" or run.cause == "hardware") and can_resume and not is_held:
         does = (
-            "goes on from its newest save" if run.lineage else "starts it over, since it has no --checkpoint"
+            "goes on from its newest save"
+            if run.lineage or run.saves
+            else "starts it over, since it has saved no checkpoint"
         )
         lines.append(f"`ec2ddp resume {run.id}` {does}.")
     return "\n".join(lines)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ec2ddp.api.runs import Sample, Snapshot, find_runs
-from ec2ddp.cli.views import format_table, limits_text
+from ec2ddp.cli.views import format_table, limits_text, step_text
 from ec2ddp.console import Console
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import format_duration, format_size
@@ -49,6 +49,7 @@ def render(snapshot: Snapshot, height: int | None = None) -> str:
     lines = [f"Cluster {cluster.name!r} is {cluster.state}"]
     lines += [limits_text(cluster)] if cluster.is_metered else []
     lines += [f"Run {run.id}: {run.state}, {format_duration(run.duration_s)}"] if run else []
+    lines += [f"Step {steps}"] if run and (steps := step_text(run)) else []
     if losses := next((sample.losses for sample in now.values() if sample.losses), None):
         lines.append(f"Loss {losses[0]:.4g} {curve(losses)} {losses[-1]:.4g}")
     head, nodes, more = "\n".join([*lines, ""]), list(cluster.nodes), []

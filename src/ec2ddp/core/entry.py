@@ -40,13 +40,13 @@ def in_background(module: str, *arguments: str) -> None:
     detach(["nice", "-n", "19", *command(module, *arguments)])
 
 
-def sync_module() -> dict[str, str]:
-    """The source of `ec2ddp_sync`, which any job may import, by each file's path."""
+def job_modules() -> dict[str, str]:
+    """The source of `ec2ddp_sync` and `ec2ddp_job`, which any job may import, by each file's path."""
     package = os.path.abspath(f"{__file__}/../..")
     # In a checkout it lies beside src/.
     trainers = f"{package}/trainers" if os.path.isdir(f"{package}/trainers") else f"{package}/../../trainers"
     sources = {}
-    for path in sorted(glob.glob(f"{glob.escape(trainers)}/ec2ddp_sync/*.py")):
+    for path in sorted(glob.glob(f"{glob.escape(trainers)}/ec2ddp_*/*.py")):
         with open(path, encoding="utf-8") as file:
-            sources[f"ec2ddp_sync/{os.path.basename(path)}"] = file.read()
+            sources[os.path.relpath(path, trainers)] = file.read()
     return sources

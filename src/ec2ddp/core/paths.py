@@ -95,19 +95,26 @@ class RunPaths:
         self.deployed = f"{self.folder}/deployed.json"
         self.inputs = f"{self.folder}/inputs.json"
         self.fetched = f"{self.folder}/fetched.json"
-        # This node's own store of the run's saves, and which files of the checkpoint they hold.
+        # What setup had left in `work`, and where else the probe has seen a checkpoint go.
+        self.prepared = f"{self.folder}/prepared.json"
+        self.elsewhere = f"{self.folder}/elsewhere.json"
+        # Its time is when the last runner let go of `work`.
+        self.left = f"{self.folder}/left"
+        # This node's own store of the run's saves.
         self.saves = f"{root.path}/saves/{run_id}"
         self.blobs = f"{self.saves}/blobs"
-        self.known = f"{self.folder}/known.json"
-        # Checkpoint files that were set aside: of a save that was cut short, or in favour of another node's.
+        # Files that were set aside: of a checkpoint that was cut short, in favour of another node's, or
+        # because an attempt had written them after its last save.
         self.incomplete = f"{self.folder}/incomplete"
         self.replaced = f"{self.folder}/replaced"
+        self.undone = f"{self.folder}/undone"
         # Outputs that were written on NVMe disks, which a stop wipes.
         self.rescued = f"{self.folder}/rescued"
         self.hooks = f"{self.folder}/hooks"
         # On the job's PYTHONPATH, and where a rank writes its stack when it is asked.
         self.site = f"{self.hooks}/site"
         self.library = f"{self.hooks}/library"
+        self.pages = f"{self.site}/pages"
         self.stacks = f"{self.site}/stacks"
         # The runner holds `lock` while it lives. The guard relies on these two names as well.
         self.lock = f"{root.path}/active/{run_id}.lock"

@@ -16,7 +16,7 @@ from ec2ddp.node.agent.metric_files import CSV, EVENTS, JSONL, TRAINER_STATE, Me
 # Each has the whole history. The older ones stand in for one that is half written.
 MOST_TRAINER_STATES = 3
 # What a restart has put aside is not part of the run's history.
-_SET_ASIDE = {"incomplete-checkpoint", "replaced-checkpoint"}
+_SET_ASIDE = {"incomplete-checkpoint", "replaced-checkpoint", "undone"}
 
 Readings = Iterable[Reading | None]
 

@@ -24,7 +24,7 @@ from ec2ddp.node.agent.runner_calls import open_run, probe, start_run
 from ec2ddp.node.planning import planner
 from ec2ddp.node.planning.planner import NodeFacts
 from ec2ddp.node.runner.messages import Opening, Start
-from ec2ddp.node.runs.stored_copy import restore_run
+from ec2ddp.node.saves.stored_copy import restore_run
 
 # What a dry run shows in place of the port that the head's runner picks.
 USUAL_PORT = 29500

@@ -1,8 +1,9 @@
 """One node's part of a run, wherever it can be had: on that node, or else in the store."""
 
 import contextlib
+import functools
 import json
-import tempfile
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -19,19 +20,27 @@ from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
 from ec2ddp.node.agent import run_calls
-from ec2ddp.node.runs.outputs import Part, list_outputs, mark_fetched, with_unfetched
-from ec2ddp.node.runs.stored_copy import stored_files, stored_run
+from ec2ddp.node.saves.manifests import File, read_saves
+from ec2ddp.node.saves.outputs import Part, list_outputs, mark_fetched, with_unfetched
+from ec2ddp.node.saves.places import SET_ASIDE, fetched_name
+from ec2ddp.node.saves.stored_copy import get_log, stored_files, stored_run
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import format1
+from ec2ddp.runs.saves import get_files
+
+# In place of a folder, for files that are joined from a save's blobs.
+_SAVE = ""
 
 
 class Copy(Protocol):
     # Its name by its rank in the run, and the node of the cluster that carried it out.
     node: str
     host: str
-    parts: list[Part]
     # Why some of what the node had is not here.
     gap: str | None
+
+    @property
+    def parts(self) -> list[Part]: ...
 
     def download(self, part: Part, listing: Listing, to: str, on_bytes: OnBytes) -> Listing: ...
 
@@ -68,21 +77,35 @@ class InStore:
     def __init__(self, store: Store, host: str, rank: int, run_id: str, is_durable: bool) -> None:
         node, self.host = node_name(rank), host
         self.node, self._store, self._key, self._is_durable = node, store, copy_key(node, run_id), is_durable
+        self._rank, self._run_id = rank, run_id
         self.run = stored_run(store, node, run_id)
         self.gap = self.run.store_problem if self.run else None
-        self._files = stored_files(store, node, run_id)
-        places = {"work": "", "incomplete": "incomplete-checkpoint", "replaced": "replaced-checkpoint"}
-        more, given = format1.stored_layout(store, self._key, self._files, self._listing)
-        self.parts: list[Part] = [
-            Part(f"{self._key}/{name}", changed(self._within(name), given), to, {})
-            for name, to in (places | more).items()
-        ]
-        if not is_durable:
-            self.parts = with_unfetched(self.parts, self._listing("fetched.json"))
 
-    def _within(self, folder: str) -> Listing:
-        prefix = f"{folder}/"
-        return {n.removeprefix(prefix): entry for n, entry in self._files.items() if n.startswith(prefix)}
+    @functools.cached_property
+    def _saved(self) -> dict[str, File]:
+        """What the node wrote of the newest save, by where it is fetched to."""
+        return {
+            fetched_name(file.name, save.path): file
+            for save in read_saves(self._store, self._run_id)[:1]
+            for file in save.files
+            if file.writer == self._rank
+            and not file.name.endswith("/")
+            and (save.count or file.role != "state")
+        }
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        parts = [Part(_SAVE, {name: file.entry for name, file in self._saved.items()}, "", {})]
+        # Earlier releases stored outputs as plain files.
+        files = stored_files(self._store, self.node, self._run_id)
+        more, given = format1.stored_layout(self._store, self._key, files, self._listing)
+        for folder, to in ({"work": ""} | SET_ASIDE | more).items():
+            within = {n.partition("/")[2]: entry for n, entry in files.items() if n.startswith(f"{folder}/")}
+            listing = {
+                n: e for n, e in changed(within, given).items() if os.path.join(to, n) not in self._saved
+            }
+            parts.append(Part(f"{self._key}/{folder}", listing, to, {}))
+        return parts if self._is_durable else with_unfetched(parts, self._listing("fetched.json"))
 
     def _listing(self, name: str) -> Listing:
         with contextlib.suppress(ValueError):
@@ -90,7 +113,13 @@ class InStore:
         return {}
 
     def download(self, part: Part, listing: Listing, to: str, on_bytes: OnBytes) -> Listing:
-        return self._store.get(part.folder, listing, to, on_bytes)
+        if part.folder != _SAVE:
+            return self._store.get(part.folder, listing, to, on_bytes)
+        files = {name: self._saved[name] for name in listing}
+        return {
+            name: listing[name]
+            for name in get_files([(self._store, None)], self._run_id, files, to, on_bytes)
+        }
 
     def mark_fetched(self, listing: Listing) -> None:
         with contextlib.suppress(Ec2ddpError):  # On a full disk, `down` will only warn without need.
@@ -100,9 +129,7 @@ class InStore:
                 )
 
     def save_log(self, path: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            if "log" in self._files and self._store.get(self._key, {"log": self._files["log"]}, folder):
-                Path(folder, "log").replace(path)
+        get_log(self._store, self.node, self._run_id, str(path))
 
 
 def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Copy], list[str]]:

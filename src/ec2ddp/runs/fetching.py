@@ -11,16 +11,17 @@ from pathlib import Path
 from ec2ddp import state
 from ec2ddp.console import Console, Progress
 from ec2ddp.core.files import locks
-from ec2ddp.core.files.copying import copy_file, room_in, those_that_fit
+from ec2ddp.core.files.copying import copy_file, inside, room_in, those_that_fit
 from ec2ddp.core.files.documents import read_cache, write_json
 from ec2ddp.core.files.listing import is_same, list_files, total_size
+from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostError, UsageError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import matching
 from ec2ddp.model.units import count, format_size
 from ec2ddp.node.agent.metric_files import KINDS
-from ec2ddp.node.runs.outputs import checkpoint_place
+from ec2ddp.node.saves.places import fetched_name
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying, results, saves
 from ec2ddp.runs.copies import Copy, OnNode, copies_of, on_each_copy
@@ -49,7 +50,7 @@ def fetch(session: Session, run: RunInfo, to: Path, console: Console) -> Path:
     with lock:
         copies, problems = copies_of(session, run, console)
         try:
-            placed = _fetch_save(session, run, folder, console) if run.lineage and run.attempts else set()
+            placed = _fetch_save(session, run, folder, console) if _may_have_checkpoint(run) else set()
         except Ec2ddpError as error:
             placed, problems = set(), [*problems, f"The newest save: {error}"]
         problems += on_each_copy(copies, lambda copy: _fetch_copy(copy, run, folder, placed, console))
@@ -65,17 +66,22 @@ def fetch(session: Session, run: RunInfo, to: Path, console: Console) -> Path:
     return folder
 
 
+def _may_have_checkpoint(run: RunInfo) -> bool:
+    return bool(run.attempts and (run.lineage or run.saves))
+
+
 def _fetch_save(session: Session, run: RunInfo, folder: Path, console: Console) -> set[str]:
     """Fetch the newest save, and link its files into each writer's outputs. Returns those."""
     if not (save := saves.fetch_save(session, run, folder, console)):
         return set()
     placed = set()
-    for file in save.files if save.count else ():
-        within = Path(
-            checkpoint_place(save.path), "" if save.is_file else os.path.basename(save.path), file.name
+    for file in save.checkpoint if save.count else ():
+        make_parent(
+            str(folder),
+            path := inside(str(folder / node_name(file.writer)), fetched_name(file.name, save.path)),
         )
-        placed.add(path := str(folder / node_name(file.writer) / within))
-        copy_file(str(folder / saves.FOLDER / saves.place_of(file)), path, link=True)
+        copy_file(str(folder / saves.FOLDER / saves.place_of(save, file)), path, link=True)
+        placed.add(path)
     if session.cluster.folder.exists():
         write_json(_fetched_save(session, run), save.count)
     return placed
@@ -125,7 +131,7 @@ def fetch_metrics(session: Session, wanted: Sequence[str], to: Path, console: Co
         for copy in copies_of(session, replace(run, nodes=1, hosts=run.hosts[:1]), console)[0]:
             copy_from_outputs(copy, KINDS, folder)
         if run.lineage and run.attempts and (store := session.store):
-            copy_from_save(store, run, KINDS, folder / SAVED_METRICS, range(1))
+            copy_from_save(store, run, KINDS, folder / SAVED_METRICS)
 
 
 def look_over(session: Session, known: Sequence[RunInfo], console: Console) -> dict[str, list[Copy]]:
@@ -153,7 +159,7 @@ def unfetched(session: Session, run: RunInfo, copies: list[Copy], nodes: Contain
             names = ", ".join(sorted(left)[:5]) + (f" and {len(left) - 5:,} more" if len(left) > 5 else "")
             lines.append(f"{run.id} on {copy.node}: {names} ({format_size(total_size(left))})")
     is_in_outputs = run.over and len(copies) == run.nodes and all(isinstance(copy, OnNode) for copy in copies)
-    if nodes is None and not (is_in_outputs or session.cluster.store):
+    if run.lineage and nodes is None and not (is_in_outputs or session.cluster.store):
         lines += [f"{run.id}: save {run.saves}"] * (
             run.saves > (read_cache(_fetched_save(session, run), int) or 0)
         )

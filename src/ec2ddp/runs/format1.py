@@ -9,7 +9,7 @@ from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.core.store.protocol import Store, read_document
 from ec2ddp.node.batch.format1 import is_format1, list_outputs
-from ec2ddp.node.runs.outputs import checkpoint_place
+from ec2ddp.node.saves.outputs import checkpoint_place
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import results
 

@@ -3,28 +3,28 @@
 import contextlib
 import os
 import stat
-import tempfile
 import threading
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
-from ec2ddp.core.files.copying import copy_file, inside
+from ec2ddp.core.files.copying import inside
 from ec2ddp.core.files.listing import Entry, is_same, signature
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.store.protocol import Store, blobs_key
+from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
 from ec2ddp.node.agent.metric_files import EVENTS, MetricFile, kind_of, list_metric_files, send_part
-from ec2ddp.node.runs.outputs import checkpoint_place
-from ec2ddp.node.saves.manifests import read_saves
+from ec2ddp.node.saves.manifests import read_saves, to_start_from
+from ec2ddp.node.saves.places import fetched_name
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
 from ec2ddp.runs.copies import Copy, InStore
+from ec2ddp.runs.saves import get_files
 
 # A run that is over is searched once, so that search gets time to end.
 SEARCH_S, LAST_SEARCH_S = 0.2, 120
@@ -58,22 +58,17 @@ def copy_from_outputs(copy: Copy, kinds: Container[str | None], folder: Path) ->
             copy.download(part, wanted, to, int)
 
 
-def copy_from_save(
-    store: Store, run: RunInfo, kinds: Container[str | None], folder: Path, ranks: range
-) -> None:
-    """Copies the files in the checkpoint's folder, which the store has only as part of a save."""
-    if not (save := next(iter(read_saves(store, run.id)), None)) or save.is_file or not save.count:
-        return
-    within = Path(checkpoint_place(save.path), os.path.basename(save.path))
-    within = Path("checkpoint") if ".." in within.parts else within
-    paths = {inside(str(folder / node_name(file.writer) / within), file.name): file for file in save.files}
-    wanted = {p: f for p, f in paths.items() if f.writer in ranks and _is_wanted(p, f.entry, kinds)}
-    if wanted:
-        with tempfile.TemporaryDirectory() as blobs:
-            arrived = store.get(blobs_key(run.id), {f.hash: f.entry for f in wanted.values()}, blobs)
-            for path, file in wanted.items():
-                if file.hash in arrived:
-                    copy_file(f"{blobs}/{file.hash}", path)
+def copy_from_save(store: Store, run: RunInfo, kinds: Container[str | None], folder: Path) -> None:
+    """Copies node0's files in --checkpoint, which are no part of its outputs while the run goes on."""
+    for save in to_start_from(read_saves(store, run.id))[:1]:
+        to = str(folder / node_name(0))
+        files = {fetched_name(f.name, save.path): f for f in save.checkpoint if save.count and not f.writer}
+        get_files(
+            [(store, None)],
+            run.id,
+            {n: f for n, f in files.items() if _is_wanted(f"{to}/{n}", f.entry, kinds)},
+            to,
+        )
 
 
 def _from_node(session: Session, node: Host, run: RunInfo, folder: Path) -> bool:
@@ -100,7 +95,6 @@ def copy_events(session: Session, run: RunInfo, folder: Path) -> None:
     if absent and (store := session.store):
         for name in absent:
             copy_from_outputs(InStore(store, name, ranks[name], run.id, is_durable=True), [EVENTS], folder)
-        copy_from_save(store, run, [EVENTS], folder, range(len(ranks)))
     for error in errors.values():
         raise error
 

@@ -26,8 +26,8 @@ def locate(wanted: str, known: Sequence[RunInfo], other: Session | None) -> RunI
     if Path(wanted).is_dir():
         return Path(wanted)
     if run := _among(known, wanted) or (other and _among(survey_runs(other)[0], wanted)):
-        if not run.lineage:
-            raise SettingError("from_run", f"run {run.id} had no --checkpoint, so it has no save.")
+        if run.over and not (run.lineage or run.saves):
+            raise SettingError("from_run", f"run {run.id} has saved no checkpoint. Name another run.")
         return run
     if len(found := matching(wanted, results.names_in(Path(RESULTS_FOLDER)))) == 1:
         return found[0]
@@ -56,7 +56,7 @@ def named_origin(
 @contextlib.contextmanager
 def fetched(session: Session, run: RunInfo, console: Console) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        saves.fetch_save(session, run, Path(folder), console)
+        saves.fetch_save(session, run, Path(folder), console, any_files=True)
         yield Path(folder)
 
 

@@ -16,7 +16,7 @@ from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import take_stacks
 from ec2ddp.node.output.stacks import StackGroup, grouped
 from ec2ddp.node.runs.records import STATE
-from ec2ddp.node.runs.stored_copy import list_stored_runs, stored_runs
+from ec2ddp.node.saves.stored_copy import list_stored_runs, stored_runs
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 

@@ -17,7 +17,7 @@ from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import running_nodes
 from ec2ddp.model.units import count
 from ec2ddp.node.agent import run_calls
-from ec2ddp.node.runs.stored_copy import store_waiting
+from ec2ddp.node.saves.stored_copy import store_waiting
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.node.supervisor.config import SupervisorConfig
 from ec2ddp.node.supervisor.listener import close_listener, open_listener

@@ -3,10 +3,13 @@
 import os
 import shutil
 import time
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp.console import Console, Progress
-from ec2ddp.core.files.copying import copy_file, inside, require_space, stamp
+from ec2ddp.core.files.copying import copy_file, inside, remove_files, require_space, stamp
 from ec2ddp.core.files.listing import (
     PARTIAL,
     Listing,
@@ -14,17 +17,27 @@ from ec2ddp.core.files.listing import (
     is_same,
     list_files,
     list_path,
-    signature,
     total_size,
 )
-from ec2ddp.core.rpc.streaming import make_parent
+from ec2ddp.core.rpc.streaming import OnBytes, make_parent
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.store.protocol import Store, blobs_key
 from ec2ddp.errors import DamagedError, Ec2ddpError, SettingError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import running_nodes
 from ec2ddp.node.saves import blobs
-from ec2ddp.node.saves.manifests import SAVE, File, Save, commit, read_saves
+from ec2ddp.node.saves.manifests import (
+    SAVE,
+    Chunk,
+    File,
+    Save,
+    as_listing,
+    blobs_of,
+    commit,
+    read_saves,
+    to_start_from,
+)
+from ec2ddp.node.saves.places import fetched_name, is_within, name_of_setting
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import format1
 from ec2ddp.settings.job import Job
@@ -32,8 +45,13 @@ from ec2ddp.settings.job import Job
 FOLDER, RECORD = "checkpoint", "checkpoint.json"
 
 
-def fetch_save(session: Session, run: RunInfo, folder: Path, console: Console) -> Save | None:
-    """Write the newest save that can be had to `folder/checkpoint`, whole or not at all."""
+def fetch_save(
+    session: Session, run: RunInfo, folder: Path, console: Console, any_files: bool = False
+) -> Save | None:
+    """Write the best checkpoint that can be had to `folder/checkpoint`, whole or not at all.
+
+    Files that nothing but their coming to rest calls a checkpoint count only with `any_files`.
+    """
     nodes = running_nodes(session.open().cluster, run)
     for tries_left in reversed(range(3)):  # A job that goes on may replace the save meanwhile.
 
@@ -45,8 +63,10 @@ def fetch_save(session: Session, run: RunInfo, folder: Path, console: Console) -
         )
         held += [holdings(store)] if (store := session.store) else []
         available = {blob for _, _, present in held for blob in present}
-        saves = sorted((save for _, saves, _ in held for save in saves), key=lambda save: -save.number)
-        if not (save := next((save for save in saves if save.blobs.keys() <= available), None)):
+        saves = to_start_from(save for _, saves, _ in held for save in saves)
+        if saves and not (saves[0].checkpoint and (any_files or saves[0].known_by != "guess")):
+            return None
+        if not (save := next((one for one in saves if blobs_of(one.checkpoint).keys() <= available), None)):
             break
         try:
             _write(save, [(store, present) for store, _, present in held], folder, console)
@@ -59,68 +79,103 @@ def fetch_save(session: Session, run: RunInfo, folder: Path, console: Console) -
     return None
 
 
+def get_files(
+    sources: Sequence[tuple[Store, Container[str] | None]],
+    run_id: str,
+    files: Mapping[str, File],
+    to: str,
+    on_bytes: OnBytes | None = None,
+) -> list[str]:
+    """Write files of a save into a folder, from stores that hold these blobs. Returns the names of those written."""
+    arriving, wanted = f"{to}/.blobs{PARTIAL}", as_listing(blobs_of(files.values()))
+    paths: dict[str, str] = {}
+    written = []
+    for store, held in sources:
+        if part := {
+            blob: wanted[blob] for blob in wanted.keys() - paths.keys() if held is None or blob in held
+        }:
+            paths |= {
+                blob: f"{arriving}/{blob}" for blob in store.get(blobs_key(run_id), part, arriving, on_bytes)
+            }
+    uses = Counter(blob for file in files.values() for blob in blobs_of([file]))
+    for name, file in files.items():
+        uses.subtract(own := blobs_of([file]).keys())
+        if own <= paths.keys():
+            make_parent(to, path := inside(to, name))
+            blobs.place(file, paths, path, {blob for blob in own if not uses[blob]})
+            written.append(name)
+    shutil.rmtree(arriving, ignore_errors=True)
+    return written
+
+
 def _write(save: Save, sources: list[tuple[Store, Listing]], folder: Path, console: Console) -> None:
-    target, arriving, draft = folder / FOLDER, folder / f".blobs{PARTIAL}", folder / f".{FOLDER}{PARTIAL}"
+    target, draft = folder / FOLDER, folder / f".{FOLDER}{PARTIAL}"
     before, present = SAVE.read_cache(folder / RECORD), list_files(str(target))
     unchanged = {
-        file.hash: str(target / place_of(file))
-        for file in (before.files if before else ())
-        if is_same(present.get(place_of(file)), file.entry)
+        (place, str(file.content))
+        for place, file in (_placed(before) if before else {}).items()
+        if is_same(present.get(place), file.entry)
     }
-    wanted = {blob: file.entry for blob, file in save.blobs.items() if blob not in unchanged}
-    require_space(os.path.abspath(folder), total_size(wanted))
-    progress = Progress(console, "Fetching the newest save", total_size(wanted))
-    for store, held in sources:
-        if part := {blob: entry for blob, entry in wanted.items() if blob in held}:
-            arrived = store.get(blobs_key(save.run), part, str(arriving), progress.advance)
-            wanted = {blob: entry for blob, entry in wanted.items() if blob not in arrived}
-    if wanted:
-        raise DamagedError(
-            f"{save.blobs[min(wanted)].name} of save {save.count} could not be read. Fetch again."
-        )
-    shutil.rmtree(draft, ignore_errors=True)
-    for file in save.files:
-        make_parent(str(draft), path := inside(str(draft), place_of(file)))
-        if file.hash and file.hash in unchanged:
-            copy_file(
-                unchanged[file.hash], path, link=is_same(signature(os.stat(unchanged[file.hash])), file.entry)
-            )
-            stamp(path, file.entry)
-        else:
-            blobs.place(f"{arriving}/{file.hash}", file, path, is_moved=True)
-            unchanged[file.hash] = path
+    files = _placed(save)
+    wanted = {place: file for place, file in files.items() if (place, str(file.content)) not in unchanged}
+    size = sum(blobs_of(wanted.values()).values())
+    require_space(os.path.abspath(folder), size)
+    draft.mkdir(exist_ok=True)
+    remove_files(str(draft), list_files(str(draft)))  # Blobs that an earlier fetch got partway through stay.
+    progress = Progress(console, "Fetching the newest save", size)
+    if missing := wanted.keys() - get_files(sources, save.run, wanted, str(draft), progress.advance):
+        raise DamagedError(f"{min(missing)} of save {save.count} could not be read. Fetch again.")
+    for place in files.keys() - wanted.keys():
+        make_parent(str(draft), path := inside(str(draft), place))
+        copy_file(str(target / place), path, link=True)
+        stamp(path, files[place].entry)
     (folder / RECORD).unlink(missing_ok=True)
-    for old in (target, arriving):
-        shutil.rmtree(old, ignore_errors=True)
+    shutil.rmtree(target, ignore_errors=True)
     draft.rename(target)
     SAVE.write(folder / RECORD, save)
 
 
-def place_of(file: File) -> str:
-    """Where a save's file is fetched to. Those that later nodes have of their own get a folder."""
-    return f".{node_name(file.writer)}/{file.name}" if file.own and file.writer else file.name
+def _placed(save: Save) -> dict[str, File]:
+    return {place_of(save, file): file for file in save.checkpoint}
+
+
+def place_of(save: Save, file: File) -> str:
+    """Where in `checkpoint/` a file is fetched to. Those that later nodes have of their own get a folder."""
+    if is_within(file.name, save.path):
+        name = file.name[len(save.path) + 1 :] or os.path.basename(file.name)
+    else:
+        name = fetched_name(file.name, "")
+    return f".{node_name(file.writer)}/{name}" if file.own and file.writer else name
 
 
 def give_save(head: Store, folder: Path, job: Job, run_id: str, console: Console) -> None:
     """Put a fetched run's checkpoint where the head finds it, as the save that a new run starts from."""
-    record, checkpoint = SAVE.read(folder / RECORD), str(job.checkpoint_path)
-    source = folder / FOLDER if record else format1.fetched_checkpoint(folder, checkpoint)
-    is_file = record.is_file if record else source.is_file()
+    record, checkpoint = SAVE.read(folder / RECORD), job.checkpoint_path
+    source = format1.fetched_checkpoint(folder, checkpoint) if checkpoint and not record else folder / FOLDER
     listing = list_path(str(source)) if source.is_file() else list_files(str(source))
-    if not listing:
+    if not (listing and (record or checkpoint)):
         raise SettingError(
             "from_run", f"{folder} has no checkpoint. Fetch the run again, or check --checkpoint."
         )
-    recorded = {place_of(file): file for file in (record.files if record else ())}
-    files, paths = [], {}
+    record = record or Save(
+        run_id, path=(top := name_of_setting(str(checkpoint))), latest=top, known_by="job"
+    )
+    recorded, files = _placed(record), []
+    paths: dict[str, str] = {}
     for name, entry in listing.items():
         path = source if source.is_file() else source / name
         link = os.readlink(path) if path.is_symlink() else None
-        file = recorded.get(name) or File(name, entry, "", 0)
-        files.append(file._replace(entry=entry, hash="" if link else checksum(str(path)), link=link))
-        paths[files[-1].hash] = str(path)
-    save = Save(run_id, 0, 0, time.time(), checkpoint, is_file, files, record.latest if record else "")
-    wanted = {blob: file.entry for blob, file in save.blobs.items()}
-    head.put(blobs_key(run_id), wanted, paths, Progress(console, "Uploading the save", save.size).advance)
+        chunks = [] if link else [Chunk(checksum(str(path)), entry.size)]
+        whole = record.path if source.is_file() else os.path.join(record.path, name)
+        file = recorded.get(name) or File(whole, entry, [], 0, role="state")
+        files.append(file._replace(entry=entry, chunks=chunks, link=link))
+        paths |= {chunk.hash: str(path) for chunk in chunks}
+    save = replace(
+        record, run=run_id, number=0, count=0, step=0, saved_at=time.time(), files=files, kind="whole"
+    )
+    wanted = as_listing(blobs_of(files))
+    head.put(
+        blobs_key(run_id), wanted, paths, Progress(console, "Uploading the save", total_size(wanted)).advance
+    )
     if not commit(head, save):
         raise Ec2ddpError(f"{source} changed while it was being sent. Try again.")

@@ -143,7 +143,9 @@ def start(
         )
     if not head_start:
         found.warn(console, job.data)
-    known = querying.survey_runs(session)[0] if job.checkpoint_path and not job.fresh else []
+    known = (
+        querying.survey_runs(session)[0] if job.from_run or (job.checkpoint_path and not job.fresh) else []
+    )
     attempt = _with_data(attempt, _give_data(session, job, console))
     attempt = replace(attempt, store=attempt.store if is_kept else None)
     deploy = deploying.deploy_from_door if head_start and head_start.wait() else deploying.deploy
@@ -173,7 +175,11 @@ def enqueue(session: Session, job: Job, console: Console, other: Session | None 
         if job.sweep:
             console.say(f"The sweep has {count(len(attempts), 'run')}")
         cluster, at, stored = session.cluster, attempts[0].store, _give_data(session, job, console)
-        known = querying.survey_runs(session)[0] if job.checkpoint_path and not job.fresh else []
+        known = (
+            querying.survey_runs(session)[0]
+            if job.from_run or (job.checkpoint_path and not job.fresh)
+            else []
+        )
         # Where the nodes keep the saves themselves, a run must go where the one that it starts from is.
         is_anywhere = bool(at and at.host != cluster.nodes[0].name)
         head = queueing.queue_store(session) if is_anywhere else session.disk_of(cluster.nodes[0])

@@ -77,8 +77,6 @@ def plan(
     chosen = software.choose(job, resources)
     announce_choices(job, chosen.environment, console)
     warn_if_alone(job, resources.nodes, console)
-    if resources.requeue and not job.checkpoint_path:
-        console.warn("without --checkpoint, a job that is queued again starts over, and at most twice.")
     batch = BatchJob(
         scheduler.name, held or "", resources.login, "", job.launch_with, bool(held), None, chosen.activation
     )

@@ -117,7 +117,7 @@ class Job(Settings):
     checkpoint: str | None = setting(
         None,
         "PATH",
-        "The file or folder that the script resumes from.",
+        "The file or folder that the script resumes from. Default: what it is seen to save.",
         check=check_destination,
         of_script=True,
     )
@@ -131,7 +131,9 @@ class Job(Settings):
         check=unless_empty(parse_duration),
     )
     nccl_debug: bool = setting(False, None, "Set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=ALL.")
-    mirror_every: str = setting("1m", "DURATION", "How often outputs go to the store.", check=parse_duration)
+    mirror_every: str = setting(
+        "1m", "DURATION", "How often a save is taken when no checkpoint calls for one.", check=parse_duration
+    )
     sweep: Sequence[str] = setting((), "KEY=A,B", "Run every combination of these values.")
     resume_args: Sequence[str] = setting(
         (), "ARGS", "Added once there is a save. {latest} is its path.", split="shell", of_script=True
@@ -179,10 +181,8 @@ class Job(Settings):
             yield "accelerate_config", "it is for --launcher accelerate. Add that."
         if self.python and self.activate:
             yield "activate", "give an activation command or --python, not both."
-        if self.from_run and (self.fresh or not self.checkpoint_path):
-            yield "from_run", "it needs a --checkpoint to put the save in, and cannot go with --fresh."
-        if self.resume_args and not self.checkpoint_path:
-            yield "resume_args", "they are added once there is a checkpoint. Give --checkpoint."
+        if self.from_run and self.fresh:
+            yield "from_run", "it cannot go with --fresh. Drop one of them."
         if self.gpus_per_run and "CUDA_VISIBLE_DEVICES" in self.env:
             yield "gpus_per_run", "the queue chooses the run's GPUs. Drop --env CUDA_VISIBLE_DEVICES."
         try:

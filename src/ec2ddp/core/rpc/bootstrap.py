@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import ContextManager, Iterator, Protocol, Sequence
 
 from ec2ddp.core import entry
-from ec2ddp.core.entry import sync_module
+from ec2ddp.core.entry import job_modules
 from ec2ddp.core.rpc.wire import GREETING, SILENCE_S, HungUp, Stream, Wire
 from ec2ddp.errors import Ec2ddpError, HostError, NodeError, UnreachableError
 
@@ -53,7 +53,7 @@ def _package() -> tuple[str, bytes]:
     top = Path(__file__).parents[2]
     paths = [top / "errors.py", *sorted(top.glob("core/**/*.py")), *sorted(top.glob("node/**/*.py"))]
     sources = {str(path.relative_to(top)): path.read_text(encoding="utf-8") for path in paths}
-    sources.update({f"trainers/{name}": text for name, text in sync_module().items()})
+    sources.update({f"trainers/{name}": text for name, text in job_modules().items()})
     packed = json.dumps({"__init__.py": "", **sources}).encode()
     return hashlib.sha256(packed).hexdigest()[:12], packed
 

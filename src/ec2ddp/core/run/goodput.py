@@ -23,6 +23,10 @@ CARRIED = (
     "saves",
     "saved_at",
     "image",
+    "step",
+    "total_steps",
+    "step_seconds",
+    "lost_steps",
 )
 
 
@@ -45,6 +49,27 @@ def after_pause(run: RunInfo, now: float) -> RunInfo:
 def launched(run: RunInfo, now: float) -> RunInfo:
     since = max(run.halted_at or 0, run.started or now)
     return replace(run, lost_s=_plus(run, {"setup": now - since}), launched_at=now, halted_at=None)
+
+
+def restored(run: RunInfo, step: int, saved_at: float) -> RunInfo:
+    """The run's account as an attempt starts from the checkpoint of this step and time."""
+    run = replace(
+        run, step=step or (run.step and 0), lost_steps=run.lost_steps + max(0, (run.step or 0) - step)
+    )
+    if not (run.saved_at and run.saved_at > saved_at and run.lost_s):
+        return run
+    older_s = run.saved_at - max(saved_at, run.started or 0)  # The newest save could not be used.
+    return replace(run, lost_s=_plus(run, {"repeated": older_s}))
+
+
+def started_over(run: RunInfo, step: int) -> RunInfo:
+    """The run's account once its script has ignored the checkpoint of this step."""
+    lost_s = _plus(run, {"repeated": _kept_s(run, run.launched_at or 0) if step else 0})
+    return replace(run, lost_steps=run.lost_steps + step, lost_s=lost_s)
+
+
+def _kept_s(run: RunInfo, until: float) -> float:
+    return until - (run.started or until) - run.paused_s - sum(run.lost_s.values())
 
 
 def carried(run: RunInfo) -> Document:

@@ -88,6 +88,12 @@ class RunInfo:
     network: str | None = None
     # Earlier attempts since the newest save that a lost or restarted node has ended.
     unexplained: int = 0
+    # The step that it has reached, the one at which it will end if that is known, and the mean of the latest.
+    step: int | None = None
+    total_steps: int | None = None
+    step_seconds: float | None = None
+    # Steps that it took and that no save has kept.
+    lost_steps: int = 0
 
     @property
     def names(self) -> tuple[str, str | None, str | None]:
@@ -130,6 +136,13 @@ class RunInfo:
         return None
 
     @property
+    def seconds_left(self) -> float | None:
+        """How long its remaining steps will take at the pace of the latest."""
+        if self.state == "running" and self.total_steps and self.step_seconds:
+            return max(0, self.total_steps - (self.step or 0)) * self.step_seconds
+        return None
+
+    @property
     def lost_usd(self) -> dict[str, float] | None:
         if self.hourly_usd is None:
             return None
@@ -139,6 +152,7 @@ class RunInfo:
         """The run as `--json` prints it and run.json holds it."""
         document = asdict(self)
         derived = {"cost_usd": self.cost_usd, "goodput": self.goodput, "lost_usd": self.lost_usd}
+        derived["seconds_left"] = self.seconds_left
         return {**(document.pop("batch") or {}), **document, **derived}
 
 

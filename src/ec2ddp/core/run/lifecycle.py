@@ -42,7 +42,7 @@ def what_next(run: RunInfo, restarts_left: int = 0) -> Action:
         return "await_deadline"
     if unfit_node(run):
         return "replace_node"
-    # A job with no checkpoint can commit no save, so it gets all the restarts that were asked for.
+    # A job with no --checkpoint may never save, so it gets all the restarts that were asked for.
     is_limited = is_own_failure(run) and (run.state == "interrupted" or run.lineage)
     if is_limited and run.barren >= MAX_ATTEMPTS_WITHOUT_SAVE:
         return "give_up"
@@ -131,7 +131,8 @@ def reconcile(reports: Sequence[RunInfo]) -> RunInfo:
     furthest = max(best, *reports, key=lambda run: run.saves)
     problem = next((run.store_problem for run in reports if run.store_problem), None)
     best = replace(best, saves=furthest.saves, saved_at=furthest.saved_at, store_problem=problem)
-    return replace(best, barren=furthest.barren, unexplained=furthest.unexplained)
+    step = max((run.step for run in reports if run.attempts == best.attempts and run.step), default=best.step)
+    return replace(best, step=step, barren=furthest.barren, unexplained=furthest.unexplained)
 
 
 def reconcile_all(reports: Iterable[RunInfo]) -> list[RunInfo]:

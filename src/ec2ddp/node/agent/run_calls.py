@@ -95,4 +95,5 @@ def stop_runs(caller: Caller, ids: list[str]) -> None:
 
 
 def delete_run(caller: Caller, run: str) -> None:
-    shutil.rmtree(caller.root.run(run).folder, ignore_errors=True)
+    for folder in (caller.root.run(run).folder, caller.root.run(run).saves):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -63,15 +63,16 @@ def lay_out(folder: RunFolder, spec: BatchSpec) -> None:
 def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
     """The run whose save this one starts from. It is chosen late, so that it can be one that was queued."""
     run, origin = spec.about, spec.origin
-    if not run.lineage or os.path.islink(folder.work):
+    if os.path.islink(folder.work):
         return None
-    with open(folder.lineage(run), "a+", errors="surrogateescape") as lineage:
-        lineage.seek(0)
-        earlier = [RunFolder(os.path.dirname(work)) for work in lineage.read().splitlines()]
-        print(folder.work, file=lineage)
-    if not (spec.job.needs_save or spec.job.fresh):
-        usable = [one for one in earlier if one.id != run.id and _has_save(one, spec)]
-        origin = usable[-1].id if usable else None
+    if run.lineage:
+        with open(folder.lineage(run), "a+", errors="surrogateescape") as lineage:
+            lineage.seek(0)
+            earlier = [RunFolder(os.path.dirname(work)) for work in lineage.read().splitlines()]
+            print(folder.work, file=lineage)
+        if not (spec.job.needs_save or spec.job.fresh):
+            usable = [one for one in earlier if one.id != run.id and _has_save(one, spec)]
+            origin = usable[-1].id if usable else None
     if origin:
         other, root = RunFolder(f"{folder.workdir}/{origin}"), folder.node(0).root
         theirs, ours = other.node(0), root.run(origin)
@@ -82,7 +83,9 @@ def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
 
 def _has_save(folder: RunFolder, spec: BatchSpec) -> bool:
     if os.path.exists(folder.node(0).plan):
-        return bool(read_saves(LocalFolder(folder.node(0).root.path), folder.id))
+        return any(
+            save.latest or save.count for save in read_saves(LocalFolder(folder.node(0).root.path), folder.id)
+        )
     return format1.has_checkpoint(folder, str(spec.job.checkpoint_path))
 
 

@@ -11,7 +11,7 @@ import time
 from typing import Callable, Iterator
 
 from ec2ddp.core import parallel
-from ec2ddp.core.entry import sync_module
+from ec2ddp.core.entry import job_modules
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.files.listing import Listing, list_files
@@ -22,53 +22,34 @@ from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack, frames_of
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records
+from ec2ddp.node.saves.probes import Probes
 
 ANSWER_WAIT_S = 1
 # For this long before the time-out, the ranks are watched for signs of work.
 WATCH_S, MIN_LOOKS = 10, 3
 BUSY_SHARE_OF_A_CORE = 0.1
 
-# Python imports this at start-up. A process that has not ignores SIGURG, so asking it does no harm.
-# Under a scheduler, a launcher leaves signals to its ranks, and keeps them in the session that PBS knows.
-# Only the signalled thread is shown, because reading the stack of one that runs on can crash it.
-_HOOK = """import faulthandler, os, sys
-_folder, _self = os.path.dirname(__file__), sys.modules.pop(__name__)
-sys.path[:] = [path for path in sys.path if path != _folder]
-os.environ["EC2DDP_LAUNCHER_PYTHON"] = sys.executable
-if os.environ.pop("EC2DDP_IS_LAUNCHER", None):
-    import signal, subprocess
-    _ignored = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-    _handle, _start = signal.signal, subprocess.Popen.__init__
-    for _number in _ignored:
-        _handle(_number, lambda *_: None)
-    signal.signal = lambda n, handler: signal.getsignal(n) if n in _ignored else _handle(n, handler)
-    def _in_session(self, *args, start_new_session=False, **options):
-        _start(self, *args, **dict(options, preexec_fn=os.setpgrp) if start_new_session else options)
-    subprocess.Popen.__init__ = _in_session
-try:
-    faulthandler.register({signal}, os.open(_folder + "/stacks", os.O_WRONLY | os.O_APPEND), False)
-except OSError:
-    pass
-try:
-    import sitecustomize
-except ImportError:
-    sys.modules[__name__] = _self
-"""
 LOOK_EVERY_S = 2
 
 
 class Activity:
     def __init__(
-        self, paths: RunPaths, plan: Plan, workload: Workload, logbook: Logbook, has_gpus: bool
+        self,
+        paths: RunPaths,
+        plan: Plan,
+        workload: Workload,
+        logbook: Logbook,
+        probes: Probes,
+        has_gpus: bool,
     ) -> None:
         self._paths, self._plan, self._workload, self._logbook = paths, plan, workload, logbook
         self._has_gpus, self._asking = has_gpus, threading.Lock()
         self._files: Listing = {}
         self._sample: tuple[float, dict[int, float], list[Stack]] | None = None
         self._looks, self.is_launched = 0, False
-        write_text(f"{paths.site}/sitecustomize.py", _HOOK.format(signal=int(signal.SIGURG)))
+        self._probes, self._steps = probes, 0
         write_text(paths.stacks, "")
-        for name, text in sync_module().items():
+        for name, text in job_modules().items():
             write_text(f"{paths.library}/{name}", text)
 
     def hooked(self, env: dict[str, str]) -> dict[str, str]:
@@ -105,7 +86,12 @@ class Activity:
         return frames_of(dump, os.path.realpath(self._paths.work))
 
     def quiet_s(self) -> float:
-        """Seconds since the job last printed, changed a file, or was seen to work."""
+        """Seconds since the job last printed, took a step, changed a file, or was seen to work."""
+        if self._plan.job.hang_timeout_s:
+            ranks, steps_before = self._probes.ranks(), self._steps
+            self._steps = sum(ranks.steps)
+            if self._steps != steps_before or ranks.is_at_barrier or any(ranks.standing):
+                self._logbook.last_output = time.monotonic()
         quiet_s = time.monotonic() - self._logbook.last_output if self.is_launched else 0
         timeout_s = self._plan.job.hang_timeout_s or math.inf
         if quiet_s <= timeout_s / 2:

@@ -23,7 +23,7 @@ from ec2ddp.node.output.first_error import first_real_error
 from ec2ddp.node.output.stacks import hung
 from ec2ddp.node.runner.follower import BEAT_S
 from ec2ddp.node.runner.messages import StepOrder, StepReport
-from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, STOP_GRACE_S, Steps
+from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, STOP_GRACE_S, LastSave, Steps
 from ec2ddp.node.runs import records
 from ec2ddp.node.runs.links import CONNECT_WAIT_S
 
@@ -88,6 +88,9 @@ class Coordinator:
     def _conduct(self) -> None:
         try:
             outcome = self._run()
+            if outcome.state != "succeeded" and len(self._wires) == len(self._plan.peers):
+                self._tell(Steps.conclude)
+                self._await_head(outcome)
         except Exception as error:  # Whatever went wrong, no node may be left waiting.
             outcome = failed(self._plan.node, f"the runner failed: {error!r}")
         self._broadcast(None, outcome)
@@ -188,15 +191,25 @@ class Coordinator:
         outcome = outcome or (
             first_real_error(exits) if exits else failed(None, "no node could say why it failed")
         )
-        if self._plan.job.checkpoint_path and (exits or len(self._wires) < len(self._plan.peers)):
+        if exits or len(self._wires) < len(self._plan.peers):
             outcome = self._take_last_save(outcome)
         return outcome, _is_failure(outcome) and not waiting
 
     def _take_last_save(self, outcome: Outcome) -> Outcome:
+        job, ending = self._plan.job, "succeeded" if outcome.state == "succeeded" else "failed"
         is_complete = len(self._wires) == len(self._plan.peers)
-        self._tell(
-            Steps.save, ("succeeded" if outcome.state == "succeeded" else "failed") if is_complete else None
-        )
+        self._tell(Steps.save, ending if is_complete else None, outcome.node, outcome.tail)
+        outcome, result = self._await_head(outcome)
+        if not (last := decode(LastSave, result)):
+            return outcome
+        if job.checkpoint_path and not (last.has_any or job.is_built_in or outcome.lost):
+            lack = f"no node has {job.checkpoint_path} to save. Is --checkpoint right?"
+            early = f"the job has ended before its first whole save of {job.checkpoint_path}"
+            self._note(f"warning: {early if outcome.state in ('failed', 'interrupted') else lack}")
+        return outcome._replace(reason=f"{outcome.reason}. {last.advice}") if last.advice else outcome
+
+    def _await_head(self, outcome: Outcome) -> tuple[Outcome, object]:
+        """Wait for the head's result, and return it with what the outcome has become meanwhile."""
         while True:
             try:
                 node, report = self._next_report(BEAT_S)
@@ -204,16 +217,10 @@ class Coordinator:
                 if _is_failure(outcome) and not _is_failure(later.outcome):
                     outcome = later.outcome or outcome
                 if self._plan.node not in self._wires or _is_failure(later.outcome):
-                    return outcome
+                    return outcome, None
                 continue
             if report and report.event == "done" and node == self._plan.node:
-                job = self._plan.job
-                if not (report.result or job.is_built_in or outcome.lost):
-                    lack = f"no node has {job.checkpoint_path} to save. Is --checkpoint right?"
-                    is_cut_short = outcome.state in ("failed", "interrupted")
-                    early = f"the job has ended before its first whole save of {job.checkpoint_path}"
-                    self._note(f"warning: {early if is_cut_short else lack}")
-                return outcome
+                return outcome, report.result
 
     def _tell(
         self, step: Callable[Concatenate[Steps, P], object], /, *args: P.args, **kwargs: P.kwargs

@@ -32,7 +32,7 @@ class Follower:
             steps.restore,
             steps.launch,
         ]
-        known += [steps.stacks, steps.halt, steps.save, steps.diagnose]
+        known += [steps.stacks, steps.halt, steps.save, steps.conclude, steps.diagnose]
         by_name = {step.__name__: step for step in known}
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()

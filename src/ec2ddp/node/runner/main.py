@@ -28,8 +28,9 @@ from ec2ddp.node.runner.coordinator import Coordinator
 from ec2ddp.node.runner.follower import Follower
 from ec2ddp.node.runner.messages import Opening, Ports, Start
 from ec2ddp.node.runner.steps import LOSS_GRACE_S, Steps
-from ec2ddp.node.runs import outputs, records, workspace
+from ec2ddp.node.runs import records, workspace
 from ec2ddp.node.runs.links import hang_up_if_gone
+from ec2ddp.node.saves import outputs
 
 # How long a node may be out of reach. With --restarts, the user has asked for a run that holds on.
 PATIENCE_S, RESTARTS_PATIENCE_S = 8.4, 60
@@ -61,8 +62,8 @@ class Runner:
         elif hello.purpose == "keeper":
             typing.cast(socket.socket, wire.stream).settimeout(None)  # The head may be busy with the store.
             serve_methods(wire, steps.keeper)
-        elif hello.purpose == "blobs" and steps.keeper:
-            steps.keeper.serve_blobs(wire)
+        elif hello.purpose == "blobs":
+            steps.keeper.node_store.serve_blobs(wire)
         else:
             serve(wire, self._paths.root)
 
@@ -74,8 +75,8 @@ class Runner:
         plan, steps = self._plan, self._steps
         if self._coordinator:
             self._coordinator.start()
-        if steps.mirror:
-            steps.mirror.start()
+        if steps.uploader:
+            steps.uploader.start()
         try:
             head = steps.links.connect(0, "join")
             self._watch(head, plan.peers[0])
@@ -88,8 +89,9 @@ class Runner:
             records.update_state(self._paths, halted_at=time.time() - (time.monotonic() - silent.heard))
         if steps.workload.container:
             steps.workload.container.close()
-        if steps.keeper:
-            steps.keeper.finish(outcome.state == "succeeded")
+        if steps.saver:
+            steps.saver.close()
+        steps.keeper.finish(outcome.state == "succeeded")
         if os.path.islink(self._paths.root.scratch) and not plan.ephemeral:  # Otherwise the store gets them.
             try:
                 outputs.rescue(self._paths)
@@ -154,13 +156,13 @@ def main() -> None:
     ready.put(runner)
     with lock:
         runner.run()
-        mirror, storing = steps.mirror, paths.root.storing_lock(paths.id)
-        is_stored = not mirror or (mirror.is_awaited and mirror.copy(final=True))
+        uploader, storing = steps.uploader, paths.root.storing_lock(paths.id)
+        is_stored = not uploader or (uploader.is_awaited and uploader.copy(final=True))
         # Taken before the run's own lock is let go, so that the guard never sees the node as idle.
         busy = None if is_stored else locks.acquire(storing, 0)
         discard(paths.stop, paths.lock)
-    if mirror and not is_stored:
+    if uploader and not is_stored:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        mirror.finish()
+        uploader.finish()
     if busy:
         discard(storing)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import signal
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ec2ddp.core.files.documents import Document, read_cache
 from ec2ddp.core.paths import RunPaths
@@ -29,11 +28,13 @@ from ec2ddp.node.runner.signals import Signals
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records, workspace
 from ec2ddp.node.runs.links import Links
+from ec2ddp.node.saves.keeper import Keeper
+from ec2ddp.node.saves.ledger import Ledger
+from ec2ddp.node.saves.places import path_of
+from ec2ddp.node.saves.saver import Saver
 
 if TYPE_CHECKING:
-    from ec2ddp.node.runner.mirror import RunMirror
-    from ec2ddp.node.saves.keeper import Keeper
-    from ec2ddp.node.saves.saver import Saver
+    from ec2ddp.node.runner.uploader import Uploader
 
 FAILURE_GRACE_S = 2.5
 # Ranks that have lost a peer cannot save anything whole.
@@ -44,6 +45,12 @@ STOP_GRACE_S = {"user": 10, "deadline": 30, "spot": 60, "shutdown": 10, "walltim
 
 class RanksFailed(Exception):
     """A process of the job has failed. Why is settled once all nodes have halted."""
+
+
+class LastSave(NamedTuple):
+    has_any: bool
+    # What to do about a file that the failed rank lacked, and another node has.
+    advice: str | None
 
 
 class Steps:
@@ -59,32 +66,25 @@ class Steps:
         self.workload = Workload(paths, plan, self.logbook)
         self.signals = Signals(paths, plan, self.workload)
         self.links = Links(paths, plan)
-        self.keeper: Keeper | None = None
-        self.mirror: RunMirror | None = None
-        self._saver: Saver | None = None
-        self._activity = Activity(paths, plan, self.workload, self.logbook, bool(node.gpus))
+        self.uploader: Uploader | None = None
+        self.keeper = Keeper(paths, plan, self.links, self.workload, self.logbook.note)
+        self.saver = self._make_saver() if plan.node_rank == 0 else None
+        self._activity = Activity(
+            paths, plan, self.workload, self.logbook, self.keeper.probes, bool(node.gpus)
+        )
         self._old_faults: list[str] = []
         self._needs_efa = bool(plan.cluster.get("efa") and plan.peers[1:])
         if self._needs_efa:
             self._job_env.update(efa.logging_to(paths.hooks, {**env, **plan.env}))
-        if plan.job.checkpoint_path:
-            self._keep_saves()
         if plan.store and plan.store.host != plan.node:
-            from ec2ddp.node.runner import mirror
+            from ec2ddp.node.runner import uploader
 
-            self.mirror = mirror.RunMirror(paths, plan, self.logbook.note)
+            self.uploader = uploader.Uploader(paths, plan, self.logbook.note)
 
-    def _keep_saves(self) -> None:
-        from ec2ddp.node.saves import keeper, saver
-
-        paths, plan, links, note = self._paths, self._plan, self.links, self.logbook.note
-        self.keeper = keeper.Keeper(paths, plan, links, self.workload, note)
-        if plan.node_rank == 0:
-            connectors = [
-                functools.partial(links.connect, rank, "keeper") for rank in range(1, len(plan.peers))
-            ]
-            others = [stand_in(keeper.Keeper, connect) for connect in connectors]
-            self._saver = saver.Saver(paths, plan, [self.keeper, *others], links, note)
+    def _make_saver(self) -> Saver:
+        ranks = range(1, len(self._plan.peers))
+        others = [stand_in(Keeper, functools.partial(self.links.connect, rank, "keeper")) for rank in ranks]
+        return Saver(Ledger(self._paths, self._plan, [self.keeper, *others], self.links, self.logbook.note))
 
     def quiet_s(self) -> float:
         return self._activity.quiet_s()
@@ -97,7 +97,7 @@ class Steps:
             return why
         # The guard allows a run some time past the deadline. One that needs more must begin sooner.
         needed_s = STOP_GRACE_S["deadline"] + 1.5 * sum(
-            one.took_s for one in (self._saver, self.mirror) if one
+            one.took_s for one in (self.saver, self.uploader) if one
         )
         if self._plan.ephemeral and needed_s > guard.GRACE_S:
             deadline = (read_cache(guard.STATUS_FILE, Document) or {}).get("deadline") or math.inf
@@ -163,18 +163,16 @@ class Steps:
         if stalled_s is not None:
             records.account(self._paths, restarted)
         self.workload.reset()
-        save = self._saver.restore() if self._saver else None
-        return (
-            os.path.normpath(os.path.join(str(self._plan.job.checkpoint_path), save.latest)) if save else None
-        )
+        return self.saver.restore().latest or None if self.saver else None
 
     def launch(self, latest: str | None) -> None:
         plan = self._plan
-        if self._saver:
-            self._saver.watch()
+        if self.saver:
+            self.saver.watch()
         self._activity.begin()
         records.account(self._paths, lambda run: goodput.launched(run, time.time()))
-        planned = resuming(plan, self._node, os.path.expanduser(latest)) if latest else plan.processes
+        path = latest and (path_of(self._paths, latest) if latest.startswith("/") else latest)
+        planned = resuming(plan, self._node, path) if path else plan.processes
         with watching_efa(self._paths, self.logbook.note) if self._needs_efa else contextlib.nullcontext():
             has_succeeded = self.workload.launch(planned)
         if not has_succeeded:
@@ -182,12 +180,21 @@ class Steps:
 
     def halt(self, grace_s: float, why: StopReason | None = None) -> list[Exit]:
         self._activity.is_launched = False
+        self.keeper.halt()
         if why == "scheduler":  # A second SIGTERM could cut the ranks' save short.
             self.signals.await_own(signal.SIGTERM)
         exits = self.workload.halt(grace_s, self.signals.ranks_were_told)
         records.account(self._paths, lambda run: replace(run, halted_at=run.halted_at or time.time()))
         return exits
 
-    def save(self, ending: str | None) -> bool:
-        """Take the last save, on the head. Returns whether the run has any."""
-        return bool(self._saver and self._saver.finish(ending))
+    def save(self, ending: str | None, blamed: str | None, tail: str | None) -> LastSave | None:
+        """Take an attempt's last save, on the head. The node that is `blamed` failed with this `tail`."""
+        if not self.saver:
+            return None
+        advice = self.saver.explain(blamed, tail) if ending and blamed and tail else None
+        return LastSave(self.saver.finish(ending, blamed), advice)
+
+    def conclude(self) -> None:
+        """Store what a run that has not succeeded wrote after its last save, on the head."""
+        if self.saver:
+            self.saver.conclude()

@@ -38,6 +38,7 @@ _F_SETPIPE_SZ = 1031
 # torchrun and mpirun start this in place of Python (PYTHON_EXEC), which gives each rank a log and an
 # exit status of its own. The trap keeps the shell alive to report when its group is signalled.
 # A rank gets its launcher's Python, for a shell script may have activated another.
+# It may also have set PYTHONPATH, which would leave the probe out.
 # During a halt it stays, because a launcher that sees one rank end cuts the others' time to save short.
 _RANK_HOOK = """#!/bin/sh
 {enter}
@@ -47,6 +48,7 @@ trap : TERM INT HUP USR1 USR2
 echo "start $rank $$" >{hooks}/events
 exec >{hooks}/"$rank" 2>&1
 unset PYTHON_EXEC
+case :$PYTHONPATH: in *:{site}:*) ;; *) export PYTHONPATH={site}${{PYTHONPATH:+:$PYTHONPATH}}:{library} ;; esac
 python={python}
 {wrapper}"${{EC2DDP_LAUNCHER_PYTHON:-$python}}" "$@"
 status=$?
@@ -104,8 +106,8 @@ class Workload:
             hooks = self._hook_env() if process.rank is None else {}
             self._watch(process.argv, {**hooks, **process.env}, process.rank)
         with self._changed:
-            self._changed.wait_for(lambda: self._failed() or not self._started or self._halted)
-            return not self._failed()
+            self._changed.wait_for(lambda: self.has_failed or not self._started or self._halted)
+            return not self.has_failed
 
     def start_mpi_daemon(self, command: str) -> None:
         self._spawn(["sh", "-c", command], self._paths.work, {**self.env, **self._hook_env()}, None)
@@ -170,9 +172,10 @@ class Workload:
     def open_files(self) -> set[str] | None:
         """What the job holds open for writing. None once a process has failed, which closes files too."""
         held = processes.open_for_writing(processes.of_run(self._paths.folder, os.getpid()))
-        return None if self._failed() else held
+        return None if self.has_failed else held
 
-    def _failed(self) -> bool:
+    @property
+    def has_failed(self) -> bool:
         return any(status for _, status, _ in self._exits)
 
     def _watch(self, argv: list[str], env: dict[str, str], rank: int | None) -> None:
@@ -241,12 +244,15 @@ class Workload:
 
     def _make_hooks(self) -> None:
         hooks = self._paths.hooks
-        shutil.rmtree(hooks, ignore_errors=True)
+        for folder in (os.path.realpath(self._paths.pages), hooks):  # A killed runner has left both.
+            shutil.rmtree(folder, ignore_errors=True)
         # mpirun starts a rank wherever its daemon is. A shell script may have changed the folder on purpose.
         is_mpi, job = self._plan.job.launch_with == "mpirun", self._plan.job
         script = _RANK_HOOK.format(
             enter=f"cd {shlex.quote(self._paths.work)} || exit" if is_mpi else "",
             hooks=shlex.quote(hooks),
+            site=shlex.quote(self._paths.site),
+            library=shlex.quote(self._paths.library),
             python=shlex.quote(self._plan.python),
             wrapper="".join(f"{shlex.quote(word)} " for word in job.wrapper) if is_mpi else "",
         )

@@ -9,10 +9,15 @@ from ec2ddp.core.files.listing import Listing, list_files
 from ec2ddp.core.paths import RunPaths
 
 
+def has_no_saves(paths: RunPaths) -> bool:
+    """Whether no attempt that takes saves has begun here. The second release's left known.json."""
+    return not any(map(os.path.exists, (paths.prepared, f"{paths.folder}/known.json")))
+
+
 def kept_checkpoint(paths: RunPaths) -> tuple[str, Listing]:
     """The spare's folder and files, unless the run has had a save since."""
     folder = f"{paths.folder}/kept"
-    return folder, {} if os.path.exists(paths.known) else list_files(folder)
+    return folder, list_files(folder) if has_no_saves(paths) else {}
 
 
 def whole_checkpoint(

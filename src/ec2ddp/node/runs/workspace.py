@@ -7,13 +7,10 @@ import os
 
 from ec2ddp.core.files.copying import copy_tree, require_space
 from ec2ddp.core.files.documents import read_listing, write_json
-from ec2ddp.core.files.listing import PARTIAL, Listing, changed, list_files, signature, total_size
+from ec2ddp.core.files.listing import PARTIAL, Listing, list_files, signature, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runs import code_cache
-
-# A shell script may build an environment of several GB in its working folder.
-NO_OUTPUTS = ("__pycache__", ".venv", ".pixi")
 
 
 def create(paths: RunPaths, project: str) -> None:
@@ -72,20 +69,3 @@ def named_from_work(paths: RunPaths, folder: str, listing: Listing) -> Listing:
 def given(paths: RunPaths) -> Listing:
     """What was put in the working folder for the job."""
     return {**read_listing(paths.deployed), **read_listing(paths.inputs)}
-
-
-def own_part(paths: RunPaths, folder: str, listing: Listing) -> Listing:
-    """Those of a folder's files that the job wrote, and was not given."""
-    copies, prefix = given(paths), os.path.relpath(folder, paths.work)
-    return {n: e for n, e in listing.items() if copies.get(os.path.normpath(f"{prefix}/{n}")) != e}
-
-
-def written(paths: RunPaths) -> Listing:
-    """What the job has made or changed in the working folder itself."""
-    return changed(list_files(paths.work, NO_OUTPUTS), given(paths))
-
-
-def without_checkpoint(paths: RunPaths, listing: Listing, checkpoint: str | None) -> Listing:
-    """Leave the checkpoint out of a listing, for it may be half written."""
-    live = os.path.relpath(paths.checkpoint(checkpoint), paths.work) + "/" if checkpoint else "/"
-    return {name: entry for name, entry in listing.items() if not f"{name}/".startswith(live)}

@@ -1,80 +1,100 @@
-"""A node's blobs: copied from and to the checkpoint, and passed on from node to node as they arrive."""
+"""A node's blobs: cut from the job's files, joined again, and passed on from node to node as they arrive."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
-import shutil
-import sys
 import threading
 import time
-from typing import IO, Callable
+from typing import IO, Callable, Container, Iterator, Mapping, Sequence
 
-from ec2ddp.core.files.copying import copy_file, discard, draft_of, room_in, stamp
-from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, Entry, signature
+from ec2ddp.core.files.copying import discard, draft_of, stamp
+from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, digest_of
 from ec2ddp.core.rpc.server import Request
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.errors import DamagedError, NodeError
-from ec2ddp.node.saves.manifests import File
+from ec2ddp.node.saves.manifests import Chunk, File, shown
 
 WAIT_S = 3600
+BLOB_BYTES = 8 << 20
 
 
-def copy_hashing(source: IO[bytes], target: IO[bytes] | None, size: int) -> str:
-    digest = hashlib.sha256()
-    while size and (chunk := source.read(min(size, 1 << 20))):
-        digest.update(chunk)
-        size -= len(chunk)
-        if target:
-            target.write(chunk)
-    return digest.hexdigest()
+def _sizes(size: int, before: Sequence[Chunk]) -> list[int]:
+    """Cut a file where its last version was cut, so that one which has grown has only a new tail."""
+    sizes = [chunk.size for chunk in before]
+    if sum(sizes) > size or max(sizes, default=0) > BLOB_BYTES:
+        sizes = []
+    tail = size - sum(sizes)
+    # Tails of like size are joined, so that a log of many small steps has few chunks.
+    while sizes and sizes[-1] <= tail and sizes[-1] + tail <= BLOB_BYTES:
+        tail += sizes.pop()
+    return [*sizes, *(min(BLOB_BYTES, tail - start) for start in range(0, tail, BLOB_BYTES))]
 
 
-def take(path: str, entry: Entry, blobs: str, rider: bool, share: bool) -> str | None:
-    """Keep a file's content, and return its hash. None if the file is no longer as `entry` says.
-
-    With `share` nobody writes the file again, so a link will do. With no room, the file stands for its blob.
-    """
-    os.makedirs(blobs, exist_ok=True)
-    draft = f"{blobs}/{os.urandom(4).hex()}{PARTIAL}"
-    try:
-        with open(path, "rb") as source, contextlib.ExitStack() as stack:
-            is_copied = rider or (not share and entry.size <= room_in(blobs))
-            blob = copy_hashing(
-                source, stack.enter_context(open(draft, "wb")) if is_copied else None, entry.size
-            )
-            if not rider and signature(os.fstat(source.fileno())) != entry:
-                return None
-        if is_copied:
-            os.replace(draft, f"{blobs}/{blob}")
-        elif share:
-            copy_file(path, f"{blobs}/{blob}", link=True)
-        return blob
-    except FileNotFoundError:
-        return None
-    finally:
-        discard(draft)
+def cut(source: IO[bytes], size: int, before: Sequence[Chunk]) -> Iterator[tuple[Chunk, bytes]]:
+    for length in _sizes(size, before):
+        data = source.read(length)
+        yield Chunk(hashlib.sha256(data).hexdigest(), len(data)), data
 
 
-def place(blob_path: str, file: File, path: str, is_moved: bool) -> None:
-    """Put a file of a save in place, checking its content on the way."""
+def keep(source: IO[bytes], size: int, before: Sequence[Chunk], folder: str) -> list[Chunk]:
+    """Copy a file's chunks into a folder, but for those that are there."""
+    os.makedirs(folder, exist_ok=True)
+    chunks = []
+    for chunk, data in cut(source, size, before):
+        chunks.append(chunk)
+        if not os.path.exists(path := f"{folder}/{chunk.hash}"):
+            try:
+                with open(draft_of(path), "wb") as draft:
+                    draft.write(data)
+                os.replace(draft_of(path), path)
+            finally:
+                discard(draft_of(path))
+    return chunks
+
+
+def in_place(source: IO[bytes], size: int) -> list[Chunk]:
+    """Hash a file that is not copied. It stands for its one blob for as long as it does not change."""
+    return [Chunk(digest_of(source, size).hexdigest(), size)]
+
+
+def place(file: File, sources: Mapping[str, str], path: str, spent: Container[str] = ()) -> None:
+    """Put a file of a save in place, checking its content on the way. `spent` blobs are used up."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = draft_of(path)
-    discard(draft)
+    discard(draft := draft_of(path))
     if file.link:
         os.symlink(file.link, draft)
+    elif len(file.chunks) == 1 and (blob := file.chunks[0].hash) in spent and _can_move(sources[blob], path):
+        _copy_checked(file, file.chunks[0], sources[blob], None)
+        os.replace(sources[blob], draft)
     else:
-        with open(blob_path, "rb") as source, open(draft, "wb") as target:
-            found = copy_hashing(source, None if is_moved else target, sys.maxsize)
-        if found != file.hash:
-            for damaged in (draft, blob_path):
-                os.unlink(damaged)
-            raise DamagedError(f"a copy of {file.name} is damaged.")
-        if is_moved:
-            shutil.move(blob_path, draft)
+        last = {chunk.hash: index for index, chunk in enumerate(file.chunks)}
+        with open(draft, "wb") as target:
+            for index, chunk in enumerate(file.chunks):
+                _copy_checked(file, chunk, sources[chunk.hash], target)
+                if chunk.hash in spent and last[chunk.hash] == index:
+                    os.unlink(sources[chunk.hash])
     stamp(draft, file.entry)
     os.replace(draft, path)
+
+
+def _can_move(source: str, path: str) -> bool:
+    status = os.stat(source)
+    return status.st_nlink == 1 and status.st_dev == os.stat(os.path.dirname(path)).st_dev
+
+
+def _copy_checked(file: File, chunk: Chunk, path: str, target: IO[bytes] | None) -> None:
+    digest = hashlib.sha256()
+    with open(path, "rb") as source:
+        while data := source.read(1 << 20):
+            digest.update(data)
+            if target:
+                target.write(data)
+    if digest.hexdigest() != chunk.hash:
+        if os.path.basename(path) == chunk.hash:
+            os.unlink(path)
+        raise DamagedError(f"a copy of {shown(file.name)} is damaged.")
 
 
 def pass_on(wire: Wire, locate: Callable[[], str | None], size: int, abandoned: threading.Event) -> None:

@@ -1,4 +1,4 @@
-"""What a file in a checkpoint is: a draft, a log, or state that is whole or cut short."""
+"""What a file's own bytes say of it: whether it is text, and whether it is whole or cut short."""
 
 from __future__ import annotations
 
@@ -8,48 +8,11 @@ import os
 import re
 
 MAX_JSON_BYTES = 20_000_000
-
-# What atomic writers leave behind: `tmp-checkpoint-5/`, `last.pt.tmp`, `last.tmp.pt`.
-_DRAFT = re.compile(r"/\.?tmp[-_.]|\.(tmp|temp|part|partial|incomplete)(/|$)|\.tmp\.")
 _NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".pickle")
-# A folder whose name says that it holds one save: `checkpoint-500`, `global_step5`.
-STEP_FOLDER = r"[^/]*(checkpoint|ckpt|step|epoch|iter)[-_=]?\d+"
-_SETTINGS_OF_A_STEP = re.compile(rf"(^|/){STEP_FOLDER}/(.*[/_-])?(config|args|hparams)\.(json|yaml|yml)$")
-_IN_A_STEP = re.compile(rf"(^|/){STEP_FOLDER}/")
-_STATUS = re.compile(r"(^|[/_-])(status|progress)(\.(txt|json|yaml|yml))?$")
-_SIDE_FILE = re.compile(
-    r"\.(log|out|err|jsonl|csv|tsv|lock|pid|yaml|yml|png|html)$|tfevents|(^|/)(wandb|logs?|tensorboard)/"
-    r"|(^|[/_-])(logs?|status|progress|heartbeat|metrics|config|args|hparams|stdout|stderr)(\.(txt|json))?$"
-)
 
 
-def is_draft(name: str) -> bool:
-    """Whether a name within the checkpoint's folder is that of an unfinished file."""
-    return bool(_DRAFT.search(f"/{name}"))
-
-
-def is_named_as_side_file(name: str) -> bool:
-    """Whether it is a side file: a log, status or setting, which never makes or delays a save."""
-    return bool(_SIDE_FILE.search(name)) and not is_never_side_file(name)
-
-
-def is_never_side_file(name: str) -> bool:
-    """Whether it must not be a side file, which would outlive a torn save and lead to it.
-
-    DeepSpeed's `latest` names the folder to load. The Hugging Face Trainer begins a step folder with its
-    config.json, and resumes from the folder with the highest number.
-    """
-    return os.path.basename(name) == "latest" or bool(_SETTINGS_OF_A_STEP.search(name))
-
-
-def stays_at_restart(rider: str, is_saved: bool) -> bool:
-    """Whether a side file is kept. A log is, but a script may resume from a status file."""
-    return not _STATUS.search(rider) if is_saved else not _IN_A_STEP.search(rider)
-
-
-def is_text(path: str) -> bool:
-    with open(path, "rb") as file:
-        return not re.search(rb"[\0-\x08\x0e-\x1a]", file.read(512)) and not path.endswith(_NEVER_EMPTY)
+def is_text(start: bytes) -> bool:
+    return not re.search(rb"[\0-\x08\x0e-\x1a]|^\x80", start)
 
 
 def is_complete(path: str) -> bool | None:

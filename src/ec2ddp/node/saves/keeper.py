@@ -1,42 +1,66 @@
-"""The keeper of one node's checkpoint. The head's `Saver` calls it, on its own node and over the network."""
+"""The keeper of one node's files. The head calls it, on its own node and over the network."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
-import stat
 import threading
 import time
 from typing import Callable, NamedTuple, Protocol
 
 from ec2ddp.core import parallel
-from ec2ddp.core.files.copying import copy_file, remove_files, require_space
-from ec2ddp.core.files.documents import read_cache, write_json, write_text
-from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, signature
-from ec2ddp.core.paths import RunPaths
-from ec2ddp.core.rpc.server import answer
-from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.files.copying import copy_file, move_file, remove_files, require_space
+from ec2ddp.core.files.documents import read_listing, write_text
+from ec2ddp.core.files.listing import PARTIAL, Listing, changed, signature, total_size
+from ec2ddp.core.paths import Root, RunPaths
+from ec2ddp.core.rpc import transfer
 from ec2ddp.core.run.plan import Plan
-from ec2ddp.core.store.folder import LocalFolder
-from ec2ddp.core.store.protocol import blobs_key
-from ec2ddp.errors import DamagedError, Ec2ddpError, NodeError
-from ec2ddp.node.runs import records
+from ec2ddp.errors import DamagedError, Ec2ddpError
+from ec2ddp.node.runs import format1, workspace
 from ec2ddp.node.runs.links import Links
-from ec2ddp.node.saves import blobs, manifests, restore
-from ec2ddp.node.saves.manifests import SAVE, Known, Save, Saved
-from ec2ddp.node.saves.watcher import POLL_S, Look, Watcher, Written, folders_of
-from ec2ddp.node.saves.wholeness import is_deleted
+from ec2ddp.node.saves import manifests, outputs, restore
+from ec2ddp.node.saves.holdings import Holdings, NodeStore
+from ec2ddp.node.saves.manifests import Save
+from ec2ddp.node.saves.merging import is_deleted
+from ec2ddp.node.saves.places import ASIDE, Places, is_within
+from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, Event, Probes, Ranks
+from ec2ddp.node.saves.progress import StepRecord, watch_reading
+from ec2ddp.node.saves.scanning import Scanner, walk
+from ec2ddp.node.saves.staging import Stager, Taken
+from ec2ddp.node.saves.watcher import Changed, Watcher
+
+# A rank that renames a folder by itself, as rank 0 has, does so within this time.
+OWN_MOVE_S = 2
 
 
-class Holdings(NamedTuple):
-    saves: list[Save]
-    blobs: dict[str, bool]
+class Pulse(NamedTuple):
+    ranks: Ranks
+    events: list[Event]
+    # What the run's step is ahead of a rank's own count.
+    offset: int
+    has_failed: bool
+    # Whether every process on the node has ended with status 0.
+    ended_well: bool
+    work: str
+
+
+class Look(NamedTuple):
+    """How a node's files differ from the last save."""
+
+    files: list[Changed]
+    deleted: list[str]
+    # Whether a folder that another node has renamed has yet to be renamed here.
+    is_moving: bool
+    cpu_s: float
 
 
 class JobProcesses(Protocol):
     @property
     def ended_well(self) -> bool: ...
+
+    @property
+    def has_failed(self) -> bool: ...
 
     def open_files(self) -> set[str] | None: ...
 
@@ -46,45 +70,45 @@ class Keeper:
         self, paths: RunPaths, plan: Plan, links: Links, workload: JobProcesses, note: Callable[[str], None]
     ) -> None:
         self._paths, self._plan, self._links, self._workload, self._note = paths, plan, links, workload, note
-        self._live = paths.checkpoint(str(plan.job.checkpoint_path))
-        self._own = LocalFolder(paths.root.path)
-        self._watcher = Watcher(self._live, self._open_anywhere)
+        self._places = places = Places(paths, plan)
+        self._scanner, self._steps = Scanner(places, plan), StepRecord(paths)
+        self.probes = Probes(paths, paths.site if places.is_users_folder else paths.work, self._record_steps)
+        self.node_store = NodeStore(paths, plan, links, note)
         self._lock = threading.RLock()
-        self._is_first = not os.path.exists(paths.known)
-        self._known: Known = read_cache(paths.known, Known) or {}
-        self._staged: Known = {}
-        self._looked_at: Listing = {}
-        # Set where another node sees the same folder, and looks after it.
-        self._is_passive = self._is_watching = False
-        # The nodes that leave theirs to this one.
+        # The nodes that leave their files to this one.
         self.guests: list[Keeper] = []
-        self._abandoned = threading.Event()
-        threading.Thread(target=self._poll, daemon=True).start()
+        self._is_laid_out, self._real_work = False, os.path.realpath(paths.work)
+        self._begin(Save(paths.id), {})
 
-    def _poll(self) -> None:
-        while True:
-            began = time.monotonic()
-            with self._lock, contextlib.suppress(OSError):
-                if self._is_watching:
-                    began = time.monotonic()
-                    self._watcher.poll()
-            # A checkpoint of very many files is looked at less often.
-            time.sleep(min(5, max(POLL_S, 20 * (time.monotonic() - began) * self._is_watching)))
+    def _begin(self, save: Save, saved: Listing) -> None:
+        rank = self._plan.node_rank
+        self._save, self._at_start = save, dict(saved)
+        self._logs = {name for name, file in save.seen_by(rank).items() if file.is_log}
+        self._watcher = Watcher(self._places.path, saved, self._logs)
+        self._stager = Stager(self._places, save, rank)
+        self._listing: Listing = {}
+        self._looked: dict[str, Changed] = {}
+        self._looked_at = 0.0
+        self._gone: list[str] = []
+        self._folders: set[str] = set()
+        self._moves: list[tuple[float, Event]] = []
+        self._own_moves: set[tuple[str, str]] = set()
 
     def claim(self, token: str) -> bool:
-        """Settle which node looks after a checkpoint that several share: the first to be asked.
+        """Settle which node looks after a --checkpoint that several share: the first to be asked.
 
         Returns whether this one leaves it to another.
         """
-        if self._plan.shares_work:
-            self._is_passive = self._plan.uses_head_folder
-        elif not os.path.realpath(self._live).startswith(os.path.realpath(self._paths.folder) + "/"):
-            mark = f"{os.path.dirname(self._live)}/.{token[:8]}{PARTIAL}"
-            self._is_passive = os.path.exists(mark)
+        places, live = self._places, self._places.path(self._places.checkpoint)
+        if not (
+            self._plan.shares_work or is_within(os.path.realpath(live), os.path.realpath(self._paths.folder))
+        ):
+            mark = f"{os.path.dirname(live)}/.{token[:8]}{PARTIAL}"
+            places.leaves_checkpoint = os.path.exists(mark)
             with contextlib.suppress(OSError):
                 write_text(mark, "")
                 atexit.register(remove_files, os.path.dirname(mark), [os.path.basename(mark)])
-        return self._is_passive
+        return places.leaves_checkpoint
 
     def open_files(self) -> list[str] | None:
         held = self._workload.open_files()
@@ -95,139 +119,254 @@ class Keeper:
         known = [held for held in found if isinstance(held, list)]
         return {path for held in known for path in held} if len(known) == len(found) else None
 
+    # Before an attempt
+
     def holdings(self, run_id: str) -> Holdings:
-        """The saves of this run, or of the one that it continues, and which of their blobs are here."""
-        saves = manifests.read_saves(self._own, run_id, lambda damage: self._note(f"warning: {damage}"))
-        paths = self._paths.root.run(run_id)
-        return Holdings(saves, {blob: True for save in saves for blob in manifests.blob_paths(paths, save)})
+        return self.node_store.holdings(run_id)
 
-    def look(self, given: bool) -> Look:
-        """Say how the checkpoint has changed, or with `given` what was there before the job ran."""
+    def collect_blobs(self, save: Save, ring: dict[str, list[int]]) -> None:
+        self.node_store.collect_blobs(save, ring)
+
+    def look_at_given(self) -> list[Changed]:
+        """What is in --checkpoint before the job has ever run."""
+        places = self._places
+        if places.leaves_checkpoint or not format1.has_no_saves(self._paths):
+            return []
+        restore.take_initial_checkpoint(self._paths, self._plan)
+        walk(places.path(places.checkpoint), places.checkpoint, self._listing)
+        self._looked = {file.name: file for file in self._watcher.look(self._listing, set, lambda _: 0)}
+        return list(self._looked.values())
+
+    def lay_out(self, save: Save, attempt: int) -> str | None:
+        """Make the job's files exactly this save. Returns any damage that it has."""
         with self._lock:
-            if self._is_passive or (given and not self._is_first):
-                return Look([], [], ended_well=self._workload.ended_well)
-            if given:
-                restore.take_initial_checkpoint(self._paths, self._plan)
-                self._watcher.reset()
-            known = {self._name(path): saved.entry for path, saved in self._known.items()}
-            look = self._watcher.look(known, self._workload.ended_well)
-            self._looked_at = {file.name: file.entry for file in look.written}
-            return look
-
-    def stage(self, files: list[Written], is_last: bool) -> dict[str, str] | None:
-        """Keep these files, and return their hashes or link targets. None if one has changed meanwhile."""
-        found, share = {}, is_last and self._live.startswith(self._paths.work + "/")
-        self._staged = {}
-        for file in files:
-            path = self._watcher.path(file.name)
-            if stat.S_ISLNK(file.entry.mode):
-                found[file.name] = os.readlink(path)
-            elif blob := blobs.take(path, file.entry, self._paths.blobs, file.rider, share):
-                found[file.name] = blob
-            elif not file.rider:
-                return None
-            self._staged[path] = Saved(file.entry, found.get(file.name, ""))
-        return found
-
-    def agree(self, kept: list[Save], deleted: list[str]) -> None:
-        """Record the first of `kept` as the run's newest save."""
-        with self._lock:
-            if self._plan.uses_head_folder:
-                return
-            self._own.write(kept[0].key, SAVE.dumps(kept[0]))
-            manifests.collect(self._own, self._paths.id, kept)
-            self._known.update(self._staged)
-            self._staged, saved, present = {}, {file.name for file in kept[0].files}, self._watcher.listing()
-            # What another node has deleted goes here too, unless the job has since written it again.
-            doomed = [name for name in present if name not in saved and is_deleted(name, deleted)]
-            doomed = [
-                name
-                for name in doomed
-                if self._is_known(name, present[name])
-                or (name not in deleted and self._looked_at.get(name) == present[name])
-            ]
-            remove_files(self._live, [] if self._is_passive else doomed)
-            self._known = {path: one for path, one in self._known.items() if self._name(path) in saved}
-            self._watcher.forget([*deleted, *(folder for name in doomed for folder in folders_of(name))])
-            write_json(self._paths.known, self._known)
-
-    def store(self, save: Save) -> None:
-        """Give the blobs that this node wrote a second home."""
-        if store := self._links.store_for_saves():
-            manifests.store_part(store, save, self._plan.node_rank, manifests.blob_paths(self._paths, save))
-
-    def record(self, count: int, saved_at: float) -> None:
-        records.note_save(self._paths, count, saved_at)
-
-    def collect_blobs(self, save: Save, holders: dict[str, list[int]]) -> None:
-        """Get a save's blobs, round the ring from a node that has each, or else from the store."""
-        if self._plan.uses_head_folder:
-            return
-        rank, size = self._plan.node_rank, len(self._plan.peers)
-        self._abandoned.clear()
-        try:
-            for blob, path in manifests.blob_paths(self._paths.root.run(save.run), save).items():
-                if save.run != self._paths.id:
-                    copy_file(path, f"{self._paths.blobs}/{blob}", link=os.path.basename(path) == blob)
-            here = manifests.blob_paths(self._paths, save)
-            lacking = {blob: file for blob, file in save.blobs.items() if blob not in here}
-            require_space(self._paths.blobs, sum(file.entry.size for file in lacking.values()))
-            # A node that holds none of a blob gets it from the store, if the blob is its own to fetch.
-            sources = {blob: holders.get(blob) or [file.writer % size] for blob, file in lacking.items()}
-            hops = {blob: min((rank - holder) % size for holder in sources[blob]) for blob in lacking}
-            if own := {blob: lacking[blob].entry for blob in lacking if not hops[blob]}:
-                store = self._links.store_for_saves()
-                if not store or len(store.get(blobs_key(save.run), own, self._paths.blobs)) < len(own):
-                    raise NodeError("the store lacks a file of it.")
-            # The nearest first, so that no two nodes wait for each other.
-            if passed := sorted(lacking.keys() - own.keys(), key=lambda blob: (hops[blob], blob)):
-                self._note(f"copying {self._plan.job.checkpoint_path} from {self._plan.peers[rank - 1].name}")
-                with contextlib.closing(self._links.connect(rank - 1, "blobs")) as wire:
-                    for blob in passed:
-                        blobs.receive(wire, blob, lacking[blob].entry.size, self._paths.blobs)
-        except BaseException:
-            self._abandoned.set()
-            raise
-
-    def serve_blobs(self, wire: Wire) -> None:
-        def send(blob: str, size: int) -> None:
-            live = [
-                path for path, saved in self._known.items() if saved.hash == blob and self._is_unchanged(path)
-            ]
-            places = [f"{self._paths.blobs}/{blob}", *live, f"{self._paths.blobs}/{blob}{PARTIAL}"]
-            blobs.pass_on(wire, lambda: next(filter(os.path.exists, places), None), size, self._abandoned)
-
-        answer(wire, lambda request: send(*request.args))
-
-    def lay_out(self, save: Save | None) -> str | None:
-        """Make the checkpoint exactly this save, or empty, and watch it from there. Returns any damage."""
-        with self._lock:
+            self._scanner.include({f.name for f in save.checkpoint if not self._scanner.is_walked(f.name)})
             try:
-                if not self._is_passive:
-                    restore.lay_out(self._paths, self._plan, save, self._known, self._note)
+                restore.lay_out(
+                    self._places, self._scanner.scan(), save, self._plan.node_rank, self._note, attempt
+                )
             except DamagedError as damage:
                 return str(damage)
-            finally:
-                self._known = read_cache(self._paths.known, Known) or {}
-            self._is_first, self._is_watching = False, not self._is_passive
-            self._watcher.reset()
         return None
 
+    def begin(self, save: Save) -> None:
+        """Watch the files from here on, and prepare the probe."""
+        plan, present = self._plan, self._scanner.scan()
+        seen, given = save.seen_by(plan.node_rank), workspace.given(self._paths)
+        prepared = read_listing(self._paths.prepared)
+        # The rest, which setup has made or which was set aside, goes with the next save.
+        saved = {
+            name: entry
+            for name, entry in present.items()
+            if (name in seen and seen[name].entry == entry)
+            or (name in seen and not name.startswith(ASIDE) and prepared.get(name) != entry)
+            or given.get(name) == entry
+            or name.endswith("/")
+        }
+        with self._lock:
+            self._begin(save, saved)
+            self._at_start, self._is_laid_out = present, True
+            self._logs.update(
+                name for name, entry in prepared.items() if present.get(name) == entry and name not in saved
+            )
+        self._steps.begin(save)
+        attempt = {
+            "unread": watch_reading(
+                self._places, [f for f in seen.values() if f.role == "state" and save.latest]
+            ),
+            "fits": {fit: self._places.path(name) for fit, name in save.fits.items()},
+            "shares": len(plan.peers) > 1 and not plan.shares_work,
+            "nproc": plan.nproc,
+        }
+        self.probes.begin(attempt)
+
+    # While it goes
+
+    def _record_steps(self) -> None:
+        self._steps.record(self.probes.progress())
+
+    def start_over(self) -> None:
+        self._steps.start_over()
+
+    def pulse(self, bar: int | None) -> Pulse:
+        """Move the bar, unless it is None, and say how the ranks stand and what they have done."""
+        if bar is not None:
+            self.probes.set_bar(bar)
+        # First, so that a writer which is seen to have returned has its event here too.
+        ranks, told = self.probes.ranks(), []
+        for event in self.probes.take_events():
+            is_move = event.kind in ("renamed", "moved")
+            detail = self._places.name(event.detail) if is_move else event.detail
+            event = Event(
+                event.kind,
+                event.name and self._places.name(event.name),
+                event.step,
+                detail,
+                self._plan.node_rank,
+            )
+            self._scanner.notice(event)
+            if event.kind == "appends":
+                self._logs.add(event.name)
+            elif event.kind in ("removed", "moved") and self._scanner.is_walked(event.name):
+                self._folders.add(f"{event.name}/")
+                self._own_moves.add((event.name, event.detail))
+            told += [] if event.kind in ("opened", "appends", "writing", "removed") else [event]
+        offset = self._steps.offset(self.probes.progress())
+        return Pulse(
+            ranks, told, offset, self._workload.has_failed, self._workload.ended_well, self._real_work
+        )
+
+    def look(self, moves: list[Event], moment: str | None) -> Look:
+        """Say what has changed. The `moment` is "step" at the bar, and "end" or "last" once the ranks have gone."""
+        with self._lock:
+            began = time.thread_time()
+            self._moves += [(time.monotonic(), move) for move in moves if move.node != self._plan.node_rank]
+            self._moves = [(at, move) for at, move in self._moves if not self._carry(move, at, moment)]
+            self._looked_at, self._listing = time.monotonic(), self._scanner.scan()
+            if moment == "last":
+                self._listing.update(
+                    {**outputs.written_through_links(self._paths), **self._scanner.named_outputs()}
+                )
+            look = self._watcher.look(
+                self._listing, self._open_anywhere, self.probes.step_finder(), moment == "step"
+            )
+            self._looked = {file.name: file for file in look}
+            self._folders.update(name for name in self._looked if name.endswith("/"))
+            gone = (self._watcher.saved.keys() | self._folders) - self._listing.keys()
+            self._gone = [name for name in gone if self._places.is_mine(name)]
+            self._stager.read_small(look if moment == "step" else ())
+            return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
+
+    def _carry(self, move: Event, at: float, moment: str | None) -> bool:
+        """Rename here what another node has, as a shared disk would. Returns whether that is settled."""
+        places = self._places
+        found: Listing = {}
+        if (
+            (move.name, move.detail) not in self._own_moves
+            and places.is_mine(move.name)
+            and self._scanner.is_walked(move.name)
+        ):
+            walk(places.path(move.name), move.name, found)
+        if found and not moment and time.monotonic() - at < OWN_MOVE_S:
+            return False
+        step_at, held = self.probes.step_finder(), self._open_anywhere() if found else None
+        for name, entry in sorted(found.items(), reverse=True):
+            path = places.path(name)
+            with contextlib.suppress(OSError):
+                if name.endswith("/"):
+                    os.rmdir(path) if moment else None
+                # Later files are the next checkpoint's, on their way to the same folder.
+                elif step_at(entry.modified_ns / 1e9) <= move.step and os.path.realpath(path) not in (
+                    held or ()
+                ):
+                    move_file(path, places.path(move.detail + name[len(move.name) :]))
+        return True
+
+    def stage(self, names: list[str], copied: list[str], is_last: bool) -> dict[str, Taken]:
+        """Keep these files as the last look found them. Those that have changed since are left out."""
+        self.probes.hold(BARRIER_S)
+        try:
+            return self._stager.take([self._looked[name] for name in names], set(copied), is_last)
+        finally:
+            self.probes.hold(BAR_S)
+
+    def agree(self, save: Save, kept: list[int], taken: list[str], deleted: list[str]) -> None:
+        """Record a save, which has `taken` these of the node's files. The job has `deleted` those somewhere."""
+        self.node_store.add(save, kept)
+        if save.kind == "partial" or not self._is_laid_out:
+            return
+        with self._lock:
+            self._save, gone = save, set(deleted)
+            stale = self._remove([n for n in self._listing if is_deleted(n, gone)] if gone else [], save)
+            entries = {name: self._looked[name].entry for name in taken}
+            self._watcher.agree(entries, [*self._gone, *stale], self._looked_at)
+            self._folders, self._own_moves = self._folders - gone, set()
+
+    def _remove(self, names: list[str], save: Save) -> list[str]:
+        """Delete what another node has deleted of the checkpoint, unless the job has since written it again."""
+        held, removed = {file.name for file in save.files} if names else set(), []
+        for name in sorted(set(names) - held, reverse=True):
+            with contextlib.suppress(OSError):
+                if (
+                    not name.endswith("/")
+                    and signature(os.lstat(self._places.path(name))) == self._listing[name]
+                ):
+                    os.unlink(self._places.path(name))
+                    removed.append(name)
+                elif any(one.startswith(name) for one in removed):
+                    os.rmdir(self._places.path(name))
+                    removed.append(name)
+        return removed
+
+    def store(self, number: int, is_last: bool) -> str | None:
+        return self.node_store.send(number, is_last)
+
+    def prune(self, kept: list[int]) -> None:
+        self.node_store.prune(kept)
+
+    def record(self, count: int, saved_at: float) -> None:
+        self.node_store.record(count, saved_at)
+
+    def written(self) -> Listing:
+        """The closed files and the folders that the job has made in the working folder in this attempt."""
+        fresh = changed(self._scanner.scan(), self._at_start)
+        held = self._workload.open_files() or () if fresh else ()
+        return {
+            name: entry
+            for name, entry in fresh.items()
+            if not name.startswith(("/", ASIDE)) and os.path.realpath(self._places.path(name)) not in held
+        }
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self._places.path(name))
+
+    def receive(self, offers: list[Listing]) -> int:
+        """Copy each node's offer here. Returns the number of files."""
+        size = 0
+        for rank, offer in enumerate(offers):
+            offer = changed(offer, self._at_start)
+            files = {name: entry for name, entry in offer.items() if not name.endswith("/")}
+            for name in offer.keys() - files.keys():
+                os.makedirs(self._places.path(name), exist_ok=True)
+            if files:
+                require_space(self._paths.work, total_size(files))
+                with contextlib.closing(self._links.connect(rank, "files")) as wire:
+                    files = transfer.download(
+                        wire, Root(".").run(self._paths.id).work, files, self._paths.work
+                    )
+            copies = {name: signature(os.lstat(self._places.path(name))) for name in files}
+            workspace.mark_inputs(self._paths, copies)
+            with self._lock:
+                for known in (self._at_start, self._watcher.saved):
+                    known.update({**{name: offer[name] for name in offer if name.endswith("/")}, **copies})
+            size += len(files)
+        return size
+
+    def pass_barrier(self) -> None:
+        self.probes.pass_barrier()
+
+    # At its end
+
+    def halt(self) -> None:
+        """Let the ranks go, and keep what their pages say."""
+        self.probes.is_frozen = True
+        self.probes.set_bar(0)
+
     def finish(self, succeeded: bool) -> None:
-        """Leave a whole checkpoint among the outputs. Those of a run that succeeded are never touched."""
-        self._abandoned.set()
+        """Leave a whole --checkpoint among the outputs. Those of a run that succeeded are never touched."""
+        self.node_store.abandon()
         with self._lock, contextlib.suppress(OSError, Ec2ddpError):
-            was_watching, self._is_watching, self._is_passive = self._is_watching, False, True
-            if was_watching and not succeeded:
-                newest = next(iter(manifests.read_saves(self._own, self._paths.id)), None)
-                restore.lay_out(self._paths, self._plan, newest, self._known, self._note, own_part=True)
-
-    def _name(self, path: str) -> str:
-        return os.path.basename(path) if path == self._live else path[len(self._live) + 1 :]
-
-    def _is_known(self, name: str, entry: Entry) -> bool:
-        saved = self._known.get(self._watcher.path(name))
-        return bool(saved and saved.entry == entry)
-
-    def _is_unchanged(self, path: str) -> bool:
-        return os.path.exists(path) and signature(os.lstat(path)) == self._known[path].entry
+            was_laid_out, self._is_laid_out, rank = self._is_laid_out, False, self._plan.node_rank
+            self._record_steps()
+            if was_laid_out and succeeded:  # A link keeps a file for its save, and takes no room.
+                for blob, path in manifests.blob_paths(self._paths, self._save, rank).items():
+                    if is_within(path, self._paths.work):
+                        copy_file(path, f"{self._paths.blobs}/{blob}", link=True)
+            elif was_laid_out and not self._places.leaves_checkpoint:
+                logs = {name for name, file in self._looked.items() if file.is_log} | self._logs
+                found = self._scanner.scan().items()
+                present = {n: e for n, e in found if is_within(n, self._places.checkpoint) and n not in logs}
+                restore.lay_out(self._places, present, self._save, rank, self._note, None)
+            if was_laid_out:
+                write_text(self._paths.left, "")
+        self.probes.close()

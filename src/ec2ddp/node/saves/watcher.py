@@ -1,139 +1,154 @@
-"""Watching one node's checkpoint: what the job has written, deleted and closed, and how long ago."""
+"""Watches one node's files: how they differ from the last save, and when the job wrote each."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import time
-from dataclasses import dataclass
-from typing import Callable, Container, Iterable, NamedTuple
+import zlib
+from dataclasses import dataclass, field
+from typing import Callable, Container, NamedTuple
 
-from ec2ddp.core.files.listing import Entry, Listing, list_files, list_path
-from ec2ddp.node.saves.checkpoint_formats import is_complete, is_draft, is_named_as_side_file, is_text
+from ec2ddp.core.files.listing import Entry, Listing
+from ec2ddp.node.saves.checkpoint_formats import is_complete, is_text
 
-POLL_S = 0.25
+SAMPLE_BYTES = 1024
 # Small text that changes this often, at most this far apart, is a status file.
-BUSY_CHANGES, BUSY_GAP_S, STATUS_BYTES = 4, 1.2, 1 << 20
-# A file that has grown by more than this is still being written, and has not been written again.
-SAME_SIZE_BYTES = 4096
-# A file that is back within this time was deleted to be written again.
-REMEMBER_S = 60
+RESTLESS_CHANGES, RESTLESS_GAP_S, STATUS_BYTES = 4, 1.2, 1 << 20
+# A file that has been open for this long is held by a logger or a database, and is no write under way.
+HELD_S = 60
+MAX_WRITES = 3
 
 
-class Written(NamedTuple):
+class Changed(NamedTuple):
     name: str
     entry: Entry
-    # Since its last change, and since the end of the write before that. This node's clock alone counts.
+    # Since its last change, by this node's clock alone, and the step that had begun by then.
     age_s: float
-    before_s: float | None = None
+    step: int
+    # The ages at which it was written anew since the last save, the newest first.
+    writes: list[float]
     is_text: bool = False
     # Whether it passes its format's check. None for a format that cannot be judged.
     is_complete: bool | None = None
-    # Whether it was seen closed while every rank was alive. A kill closes files too.
-    is_closed: bool = True
-    rider: bool = False
-    is_busy: bool = False
-
-
-class Look(NamedTuple):
-    """How a node's checkpoint differs from the last save."""
-
-    written: list[Written]
-    # Files, and folders with a slash at their end.
-    deleted: list[str]
-    is_file: bool = False
-    # Whether every process on the node has ended with status 0.
-    ended_well: bool = False
-    # Since a draft, which will get its real name later, last changed.
-    draft_age_s: float | None = None
+    # Whether it has yet to be seen closed while every rank was alive. A kill closes files too.
+    is_open: bool = False
+    # Whether it only grows, or is held open for good.
+    is_log: bool = False
+    is_restless: bool = False
+    is_gone: bool = False
+    node: int = 0
 
 
 @dataclass
 class _History:
     entry: Entry
-    changed: float
-    before: float | None = None
-    streak: int = 1
-    polls_closed: int = 0
-    judged: tuple[bool, bool | None] | None = None
+    sample: int | None = None
+    changed: float = 0
+    step: int = 0
+    writes: list[float] = field(default_factory=list)
+    # Since when it has been changed and not seen closed, and whether it was written anew in that time.
+    opened: float | None = None
+    is_anew: bool = False
+    was_closed: bool = False
+    is_log: bool = False
+    is_text: bool = False
+    is_complete: bool | None = None
+    streak: int = 0
 
 
 class Watcher:
-    def __init__(self, live: str, open_files: Callable[[], Container[str] | None]) -> None:
-        """`open_files` gives the paths that the job holds open for writing, or None once a rank has ended."""
-        self._live, self._open_files = live, open_files
+    def __init__(self, path: Callable[[str], str], saved: Listing, logs: Container[str]) -> None:
+        """`saved` is what the node has of the last save and of the project. `logs` may gain names later."""
+        self.saved, self._path, self._logs = saved, path, logs
         self._files: dict[str, _History] = {}
-        self._folders: set[str] = set()
-        # For a file that has gone: when it was last written, and when it went.
-        self._gone: dict[str, tuple[float, float]] = {}
-        self._polled: float | None = None
+        self._looked = time.monotonic()
 
-    def path(self, name: str) -> str:
-        return self._live if os.path.isfile(self._live) else f"{self._live}/{name}"
+    def look(
+        self,
+        listing: Listing,
+        open_files: Callable[[], Container[str] | None],
+        step_at: Callable[[float], int],
+        is_at_step: bool = False,
+    ) -> list[Changed]:
+        """The files that the next save must take. `open_files` gives None once a rank has failed."""
+        now, gap_s = time.monotonic(), time.monotonic() - self._looked
+        names = [name for name, entry in listing.items() if self.saved.get(name) != entry]
+        names += [
+            n for n, file in self._files.items() if file.opened and self.saved.get(n) == listing.get(n, 0)
+        ]
+        for name in names:
+            with contextlib.suppress(OSError):  # Gone again.
+                self._notice(name, listing[name], gap_s, step_at)
+        files = {name: self._files[name] for name in names if name in self._files}
+        if any(file.opened for file in files.values()) and (held := open_files()) is not None:
+            for name, file in files.items():
+                if file.opened:
+                    _settle(file, os.path.realpath(self._path(name)) in held, now, is_at_step)
+        self._looked = now
+        # What has been deleted again still shows which nodes have been through a checkpoint.
+        files.update({n: file for n, file in self._files.items() if file.writes and n not in listing})
+        return [_report(name, file, now, name not in listing) for name, file in files.items()]
 
-    def listing(self) -> Listing:
-        return list_path(self._live) if os.path.isfile(self._live) else list_files(self._live)
+    def _notice(self, name: str, entry: Entry, gap_s: float, step_at: Callable[[float], int]) -> None:
+        before = self.saved.get(name)
+        file = self._files.get(name) or _History(before or Entry(0, 0, 0), was_closed=bool(before))
+        if file.entry == entry:
+            return
+        has_grown, file.is_complete = False, True
+        if stat.S_ISREG(entry.mode) and os.access(self._path(name), os.R_OK):
+            with open(path := self._path(name), "rb") as source:
+                start = source.read(SAMPLE_BYTES)
+                samples = [_sample(source.fileno(), size) for size in (file.entry.size, entry.size)]
+            is_appended = name in self._logs and file.sample is None
+            has_grown = entry.size > file.entry.size > 0 and (samples[0] == file.sample or is_appended)
+            file.is_log |= is_appended or (has_grown and not file.opened)
+            file.sample, file.is_text, file.is_complete = samples[1], is_text(start), is_complete(path)
+            file.is_anew |= not (has_grown or is_appended)
+        else:
+            file.is_text, file.is_anew = True, stat.S_ISLNK(entry.mode)
+        # The file's time says when since the last look. A clock that steps cannot move it further.
+        age_s = min(max(0, time.time() - entry.modified_ns / 1e9), gap_s)
+        changed = time.monotonic() - age_s
+        file.streak = file.streak + 1 if changed - file.changed < max(RESTLESS_GAP_S, 1.5 * gap_s) else 1
+        file.entry, file.changed, file.step = entry, changed, step_at(time.time() - age_s)
+        file.opened = None if name.endswith("/") else file.opened or changed
+        self._files[name] = file
 
-    def reset(self) -> None:
-        """Start anew from a checkpoint that ec2ddp, and not the job, has put in place."""
-        self._polled, self._files, self._folders, self._gone = None, {}, set(), {}
-        self.poll()
-
-    def poll(self) -> None:
-        listing, now, unsettled = self.listing(), time.monotonic(), []
-        self._gone = {name: times for name, times in self._gone.items() if now - times[1] < REMEMBER_S}
-        for name in self._files.keys() - listing.keys():
-            self._gone[name] = (self._files.pop(name).changed, now)
-        for name, entry in listing.items():
-            if (old := self._files.get(name)) and old.entry == entry:
-                unsettled += [name] if old.polls_closed < 2 and not self._is_side_file(name) else []
-                continue
-            # The file's time says when within this poll. A clock that steps cannot move it further.
-            age_s = time.time() - entry.modified_ns / 1e9
-            age_s = age_s if self._polled is None else min(max(0, age_s), now - self._polled)
-            new = self._files[name] = _History(entry, now - age_s, polls_closed=2 * (self._polled is None))
-            if old:
-                is_rewritten = old.entry.size > 0 and entry.size < old.entry.size + SAME_SIZE_BYTES
-                new.before = old.changed if is_rewritten or old.polls_closed > 1 else old.before
-                new.streak = old.streak + 1 if new.changed - old.changed < BUSY_GAP_S else 1
-            elif name in self._gone:
-                new.before = self._gone.pop(name)[0]
-            self._folders.update(folders_of(name))
-        self._polled = now
-        if unsettled and (held := self._open_files()) is not None:
-            for name in unsettled:
-                self._files[name].polls_closed += os.path.realpath(self.path(name)) not in held
-
-    def look(self, known: Listing, ended_well: bool) -> Look:
-        self.poll()
-        now, written = time.monotonic(), []
-        for name, file in self._files.items():
-            if known.get(name) == file.entry or is_draft(name):
-                continue
-            with contextlib.suppress(OSError):  # Gone again, or not readable.
-                file.judged = file.judged or _judge(self.path(name))
-                text, complete = file.judged
-                rider = self._is_side_file(name)
-                busy = text and file.streak >= BUSY_CHANGES and file.entry.size < STATUS_BYTES
-                ages = (now - file.changed, file.before and now - file.before)
-                written.append(
-                    Written(name, file.entry, *ages, text, complete, file.polls_closed > 1, rider, busy)
-                )
-        gone = [folder for folder in self._folders if not os.path.isdir(f"{self._live}/{folder}")]
-        deleted = [*(known.keys() - self._files.keys()), *(name for name in gone if not is_draft(name))]
-        drafts = [now - file.changed for name, file in self._files.items() if is_draft(name)]
-        return Look(written, deleted, os.path.isfile(self._live), ended_well, min(drafts, default=None))
-
-    def _is_side_file(self, name: str) -> bool:
-        return is_named_as_side_file(name) and not os.path.isfile(self._live)
-
-    def forget(self, deleted: Iterable[str]) -> None:
-        self._folders -= set(deleted)
+    def agree(self, taken: Listing, deleted: list[str], writes_before: float) -> None:
+        """Note that a save has these versions, and the writes up to that time."""
+        self.saved.update(taken)
+        for name in deleted:
+            self.saved.pop(name, None)
+        for name, file in list(self._files.items()):
+            file.writes = [at for at in file.writes if at > writes_before]
+            if name not in self.saved and not file.writes and not file.opened:
+                del self._files[name]
 
 
-def _judge(path: str) -> tuple[bool, bool | None]:
-    return (True, True) if os.path.islink(path) else (is_text(path), is_complete(path))
+def _sample(descriptor: int, size: int) -> int:
+    """A checksum of both ends of a file's first `size` bytes, which tells growth from rewriting."""
+    length = min(size, SAMPLE_BYTES)
+    return zlib.crc32(os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length))
 
 
-def folders_of(name: str) -> list[str]:
-    return [name[: index + 1] for index, letter in enumerate(name) if letter == "/"]
+def _settle(file: _History, is_held: bool, now: float, is_at_step: bool) -> None:
+    if is_held:
+        # Only a thread of the job's own could be writing a checkpoint at a step.
+        is_under_way = file.is_complete is False or (file.was_closed and file.is_anew)
+        is_logged_to = not is_under_way and (is_at_step or (file.is_text and file.entry.size > 0))
+        file.is_log |= is_logged_to or now - (file.opened or now) > HELD_S
+        return
+    if file.is_anew and not (file.is_log and not file.was_closed):
+        file.writes, file.is_log = [file.changed, *file.writes][:MAX_WRITES], False
+    file.opened, file.is_anew, file.was_closed = None, False, True
+
+
+def _report(name: str, file: _History, now: float, is_gone: bool) -> Changed:
+    is_unsettled = bool(file.opened) and file.is_anew and not is_gone
+    writes = [now - at for at in ([file.changed, *file.writes] if is_unsettled else file.writes)]
+    is_blank = bool(file.opened) and not (file.entry.size or file.was_closed) and file.is_complete is None
+    is_restless = file.is_text and file.streak >= RESTLESS_CHANGES and file.entry.size < STATUS_BYTES
+    facts = (file.is_text, file.is_complete, bool(file.opened), file.is_log or is_blank, is_restless, is_gone)
+    return Changed(name, file.entry, now - file.changed, file.step, writes, *facts)

@@ -96,7 +96,7 @@ def configure(caller: Caller, config: SupervisorConfig) -> None:
 
 
 def file_runs(caller: Caller, plans: list[Plan], code_key: str) -> None:
-    from ec2ddp.node.runs.stored_copy import store_waiting
+    from ec2ddp.node.saves.stored_copy import store_waiting
 
     for plan in plans:
         store_waiting(LocalFolder(caller.root.path), plan, code_key)

@@ -33,7 +33,7 @@ from ec2ddp.errors import Ec2ddpError, NoCapacityError
 from ec2ddp.model.cluster import BASTION, Cluster, node_name
 from ec2ddp.model.units import count, format_time
 from ec2ddp.node.agent.limits import last_power_off
-from ec2ddp.node.runner.mirror import copy_again
+from ec2ddp.node.runner.uploader import copy_again
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.pushing import restore_new_nodes
 from ec2ddp.runs.storing import equip, store_at

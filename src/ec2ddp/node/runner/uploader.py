@@ -1,4 +1,4 @@
-"""Keeps a node's copy of a run up to date: now and then while it goes, and at its end until that works."""
+"""Sends a node's record and log to the store now and then, and at the end whatever the store still lacks."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.node.runs import records
-from ec2ddp.node.runs.stored_copy import copy_run, store_record
 from ec2ddp.node.saves import manifests
+from ec2ddp.node.saves.stored_copy import store_code, store_log, store_record
 
 RETRY_S = 5
 # Where the node's disk outlasts it, the store is only a convenience, and is not tried for ever.
@@ -33,7 +33,7 @@ DURABLE_TRIES = 20
 DURABLE_DELAY_S = 5
 
 
-class RunMirror:
+class Uploader:
     def __init__(self, paths: RunPaths, plan: Plan, note: Callable[[str], None]) -> None:
         self._paths, self._plan, self._note = paths, plan, note
         self._store: Store | None = None
@@ -80,16 +80,21 @@ class RunMirror:
         return not problem
 
     def _copy_to(self, store: Store, final: bool) -> None:
-        paths, plan, own = self._paths, self._plan, LocalFolder(self._paths.root.path)
-        newest = next(iter(manifests.read_saves(own, paths.id)), None)
-        try:
-            if newest and final and plan.keeps_saves_in_store:
-                manifests.store_part(store, newest, plan.node_rank, manifests.blob_paths(paths, newest))
-                if manifests.commit(store, newest):
-                    records.note_save(paths, newest.count, newest.saved_at)
-        finally:
-            # Outputs must not crowd out the next saves.
-            copy_run(store, paths, plan, 0 if final or not newest else 2 * newest.size)
+        paths, plan = self._paths, self._plan
+        is_over = store_record(store, paths, plan)  # First, so that a copy which is cut short says so.
+        store_log(store, paths, plan)
+        if plan.node_rank == 0:
+            store_code(store, paths, plan)
+        # The head commits saves while the run goes on. It may have failed to, or the store may be a new one.
+        saves = manifests.read_saves(LocalFolder(paths.root.path), paths.id) if final else []
+        for save in reversed(manifests.worth_keeping(saves, is_over=True)):
+            try:
+                manifests.store_part(store, save, plan.node_rank, paths, is_last=True)
+            finally:
+                if manifests.commit(store, save) and save in manifests.to_start_from(saves)[:1]:
+                    records.note_save(paths, save.count, save.saved_at)
+        if is_over:
+            store_record(store, paths, plan, is_complete=True)
 
     def finish(self) -> None:
         """Repeat the last copy until it works. The node counts as busy meanwhile."""
@@ -103,7 +108,7 @@ class RunMirror:
 
 def copy_again(caller: Caller) -> None:
     """Copy all of this node's runs to a new door, whose disk is empty."""
-    entry.in_background("runner.mirror", caller.root.path)
+    entry.in_background("runner.uploader", caller.root.path)
 
 
 def main() -> None:
@@ -112,4 +117,4 @@ def main() -> None:
         for run in records.describe_all(root):
             plan = PLAN.read_cache(root.run(run.id).plan)
             if plan and plan.store and plan.store.host != plan.node:
-                RunMirror(root.run(run.id), plan, lambda _: None).finish()
+                Uploader(root.run(run.id), plan, lambda _: None).finish()

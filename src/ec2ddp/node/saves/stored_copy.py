@@ -1,4 +1,4 @@
-"""A node's copy of a run in the store: its record, log, code and outputs."""
+"""A node's copy of a run in the store: its record, log and code. Its files travel as saves."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import contextlib
 import json
 import math
 import os
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ec2ddp.core.codec import decode, encode
 from ec2ddp.core.files import locks
-from ec2ddp.core.files.copying import SMALL_BYTES, require_space, those_that_fit
+from ec2ddp.core.files.copying import discard, require_space
 from ec2ddp.core.files.documents import Format, read_listing, write_text
-from ec2ddp.core.files.listing import Entry, Listing, changed, list_files, list_path, total_size
+from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, list_files, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
@@ -24,10 +24,11 @@ from ec2ddp.core.store.connect import open_store
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.pool import get_from_pool, missing_from_pool, put_in_pool
 from ec2ddp.core.store.protocol import Store, copy_key, read_document
-from ec2ddp.errors import DamagedError, NodeError
+from ec2ddp.errors import DamagedError
 from ec2ddp.node.runs import records
-from ec2ddp.node.runs.outputs import output_parts
 from ec2ddp.node.runs.records import STATE
+from ec2ddp.node.saves import blobs
+from ec2ddp.node.saves.manifests import Chunk, File, as_listing
 
 # The record of a run counts the copies of its first two nodes: one of them outlives the other.
 _WITNESSES = ("node0", "node1")
@@ -36,19 +37,61 @@ _RECORDS = ("state.json", "plan.json")
 
 @dataclass(frozen=True)
 class _Index:
-    """The files of a copy, with the times and modes that a bucket does not keep."""
-
+    # The outputs and the log that an earlier release stored here, with the times that a bucket does not keep.
     files: Listing
+    # The log's chunks, so that one which has grown sends only its tail.
+    log: list[Chunk]
 
 
-_INDEX = Format(_Index, "The node writes it anew.")
+_INDEX = Format(_Index, "The node writes it anew.", lambda index: {**index, "log": []})
+
+
+def _index(store: Store, key: str) -> _Index:
+    if index := read_document(store, f"{key}/index.json", _INDEX):
+        return index
+    return _Index({n: e for n, e in store.listing(key).items() if not n.startswith("log-blobs/")}, [])
 
 
 def stored_files(store: Store, node: str, run_id: str) -> Listing:
-    """The files of a node's copy, by its index if it has one."""
+    """The files that an earlier release put in a node's copy."""
+    return _index(store, copy_key(node, run_id)).files
+
+
+def store_log(store: Store, paths: RunPaths, plan: Plan) -> None:
+    key, before = copy_key(plan.part, paths.id), _Index({}, [])
+    with contextlib.suppress(DamagedError):
+        before = read_document(store, f"{key}/index.json", _INDEX) or before
+    if (size := os.path.getsize(paths.log)) == sum(chunk.size for chunk in before.log) and size:
+        return
+    chunks, spool = [], f"{paths.folder}/log{PARTIAL}"
+    with open(paths.log, "rb") as log:
+        for chunk, data in blobs.cut(log, size, before.log):
+            chunks.append(chunk)
+            if chunk not in before.log:
+                with open(spool, "wb") as file:
+                    file.write(data)
+                store.put(f"{key}/log-blobs", as_listing({chunk.hash: chunk.size}), {chunk.hash: spool})
+    discard(spool)
+    store.write(f"{key}/index.json", _INDEX.dumps(_Index(before.files, chunks)))
+    if old := [chunk.hash for chunk in set(before.log) - set(chunks)]:
+        store.remove(f"{key}/log-blobs", old)
+
+
+def get_log(store: Store, node: str, run_id: str, path: str) -> None:
+    """Write a node's stored log to a path, if there is one."""
     key = copy_key(node, run_id)
-    index = read_document(store, f"{key}/index.json", _INDEX)
-    return index.files if index else store.listing(key)
+    with tempfile.TemporaryDirectory(PARTIAL, dir=os.path.dirname(path)) as folder:
+        for _ in range(3):  # A node that goes on may replace the last chunk meanwhile.
+            index = _index(store, key)
+            wanted = as_listing({chunk.hash: chunk.size for chunk in index.log})
+            if wanted and len(store.get(f"{key}/log-blobs", wanted, folder)) == len(wanted):
+                log = File("log", Entry(0, time.time_ns(), 0o100644), index.log, 0)
+                return blobs.place(log, {blob: f"{folder}/{blob}" for blob in wanted}, path)
+            if not wanted:
+                if "log" in index.files and store.get(key, {"log": index.files["log"]}, folder):
+                    os.replace(f"{folder}/log", path)
+                break
+    return None
 
 
 def stored_run(store: Store, node: str, run_id: str) -> RunInfo | None:
@@ -65,6 +108,8 @@ def stored_run(store: Store, node: str, run_id: str) -> RunInfo | None:
 
 
 def stored_runs(store: Store) -> list[RunInfo]:
+    from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and runners do not need it.
+
     places = [(node, run_id) for node in _WITNESSES for run_id in store.children(f"mirror/{node}/runs")]
     with ThreadPoolExecutor(8) as pool:
         return [run for run in pool.map(lambda place: stored_run(store, *place), places) if run]
@@ -72,39 +117,6 @@ def stored_runs(store: Store) -> list[RunInfo]:
 
 def list_stored_runs(caller: Caller) -> list[RunInfo]:
     return stored_runs(LocalFolder(caller.root.path))
-
-
-def copy_run(store: Store, paths: RunPaths, plan: Plan, room_for_saves: int) -> None:
-    """Bring the copy up to date. What can be stored is, and then this raises for the rest."""
-    key = copy_key(plan.part, paths.id)
-    index = None
-    with contextlib.suppress(DamagedError):
-        index = read_document(store, f"{key}/index.json", _INDEX)
-    sent = dict(index.files) if index else {}
-    is_over = store_record(store, paths, plan)  # First, so that a copy which is cut short says so.
-    sources = _sources(paths, is_over)
-    present = {name: entry for name, (_, entry) in sources.items()}
-    wanted = changed(present, sent)
-    fitting = those_that_fit(wanted, max(store.room() - room_for_saves, SMALL_BYTES))
-    paths_of = {name: path for name, (path, _) in sources.items()}
-    for batch in (those_that_fit(fitting, SMALL_BYTES), fitting):
-        if left := changed(batch, sent):
-            sent.update(store.put(key, left, paths_of))
-            store.write(f"{key}/index.json", _INDEX.dumps(_Index(sent)))
-    if gone := list(sent.keys() - present.keys()):
-        store.write(f"{key}/index.json", _INDEX.dumps(_Index({n: sent[n] for n in sent if n in present})))
-        store.remove(key, gone)
-    if plan.node_rank == 0:
-        store_code(store, paths, plan)
-    if large := wanted.keys() - fitting.keys():
-        name = max(large, key=lambda name: wanted[name].size)
-        raise NodeError(
-            f"it has no room for {name.partition('/')[2] or name} ({wanted[name].size / 1e6:,.0f} MB)."
-        )
-    if is_over and (unread := [name for name in fitting if name not in sent]):
-        raise NodeError(f"{unread[0].partition('/')[2]} cannot be read.")
-    if is_over:
-        store_record(store, paths, plan, is_complete=True)
 
 
 def store_record(store: Store, paths: RunPaths, plan: Plan, is_complete: bool = False) -> bool:
@@ -132,16 +144,6 @@ def store_code(store: Store, paths: RunPaths, plan: Plan) -> None:
         store.write(f"{key}/code.json", encode(deployed))
 
 
-def _sources(paths: RunPaths, is_over: bool) -> dict[str, tuple[str, Entry]]:
-    """Each file's name in the copy, its path and its entry. The checkpoint travels as saves instead."""
-    sources = {}
-    for part in output_parts(paths, with_checkpoint=False, through_links=is_over):
-        for name, entry in part.listing.items():
-            sources[os.path.relpath(f"{part.folder}/{name}", paths.folder)] = (f"{part.folder}/{name}", entry)
-    sources.update({name: (paths.log, entry) for name, entry in list_path(paths.log).items()})
-    return sources
-
-
 def store_waiting(store: Store, plan: Plan, code_key: str) -> None:
     """Store a run that has not started. Its code is in the pool, listed under `code_key`."""
     key = copy_key(plan.part, plan.about.id)
@@ -158,11 +160,12 @@ def restore_run(caller: Caller, at: StoreAt | None, lent: Endpoint | None, node:
     listing = {
         name: entry
         for name, entry in stored_files(store, node, run_id).items()
-        if name not in (*_RECORDS, "code.json")
+        if name not in (*_RECORDS, "code.json", "log")
     }
     require_space(paths.folder, total_size(listing))
     os.makedirs(paths.work, exist_ok=True)
     store.get(copy_key(node, run_id), listing, paths.folder)
+    get_log(store, node, run_id, paths.log)
     if code := store.read(f"{copy_key(node, run_id)}/code.json"):
         if isinstance(key := json.loads(code), str):  # The runs of a sweep share one listing.
             code = store.read(key) or "{}"

@@ -13,9 +13,13 @@ from ec2ddp.core.files.listing import Listing, changed, list_files, list_path, t
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.plan import PLAN
+from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.node.machine.scratch import MOUNT
 from ec2ddp.node.runs import format1, records
-from ec2ddp.node.runs.workspace import named_from_work, own_part, without_checkpoint, written
+from ec2ddp.node.runs.workspace import given, named_from_work
+from ec2ddp.node.saves.manifests import read_saves
+from ec2ddp.node.saves.places import ASIDE, SET_ASIDE, fetched_name, is_within, name_of_setting, path_of
+from ec2ddp.node.saves.scanning import FOLDER, walk
 
 
 class Part(NamedTuple):
@@ -32,7 +36,7 @@ def list_outputs(caller: Caller, run: str) -> list[Part] | None:
     paths = caller.root.run(run)
     if not os.path.exists(paths.plan):
         return None
-    return with_unfetched(output_parts(paths, not locks.is_held(paths.lock)), read_listing(paths.fetched))
+    return with_unfetched(_parts(paths, not locks.is_held(paths.lock)), read_listing(paths.fetched))
 
 
 def with_unfetched(parts: list[Part], fetched: Listing) -> list[Part]:
@@ -50,38 +54,40 @@ def mark_fetched(caller: Caller, run: str, listing: Listing) -> None:
 
 def checkpoint_place(checkpoint: str) -> str:
     """The folder of a node's fetched outputs that holds the checkpoint."""
-    return (
-        "checkpoint" if checkpoint.startswith(("/", "~")) else os.path.dirname(os.path.normpath(checkpoint))
-    )
+    name = name_of_setting(checkpoint)
+    return os.path.dirname(fetched_name(name, name))
 
 
-def output_parts(paths: RunPaths, with_checkpoint: bool, through_links: bool = True) -> list[Part]:
+def _parts(paths: RunPaths, is_over: bool) -> list[Part]:
     plan = PLAN.read_cache(paths.plan)
-    if plan and plan.uses_head_folder:
-        return [Part(paths.work, {}, "", {})]
-    checkpoint = plan.job.checkpoint_path if plan else None
-    in_work = {**written(paths), **(_written_through_links(paths) if through_links else {})}
-    listing = in_work if with_checkpoint else without_checkpoint(paths, in_work, checkpoint)
-    parts = [Part(paths.work, listing, "", {})]
-    if through_links and (rescued := list_files(paths.rescued)):
-        parts.append(Part(paths.rescued, {n: e for n, e in rescued.items() if n not in in_work}, "", {}))
-    if not checkpoint:
-        return parts
-    live, to = paths.checkpoint(checkpoint), checkpoint_place(checkpoint)
-    if not with_checkpoint:
-        folder, saved = format1.kept_checkpoint(paths)
-    else:
-        folder, saved = os.path.dirname(live), {} if live.startswith(paths.work + "/") else list_path(live)
-    aside = [
-        Part(place, list_files(place), f"{os.path.basename(place)}-checkpoint", {})
-        for place in (paths.incomplete, paths.replaced)
-    ]
-    return [*parts, Part(folder, own_part(paths, os.path.dirname(live), saved), to, {}), *aside]
+    checkpoint = name_of_setting(plan.job.checkpoint_path) if plan and plan.job.checkpoint_path else ""
+    listing: Listing = {}
+    if not (plan and plan.uses_head_folder):
+        walk(paths.work, "", listing)
+        listing.update(written_through_links(paths))
+        walk(path_of(paths, checkpoint), checkpoint, listing) if checkpoint.startswith("/") else None
+    for folder in SET_ASIDE:
+        walk(path_of(paths, ASIDE + folder), ASIDE + folder, listing)
+    for save in read_saves(LocalFolder(paths.root.path), paths.id)[:1]:
+        for file in save.files:
+            if plan and file.writer == plan.node_rank and file.name.startswith("/") and file.entry != FOLDER:
+                walk(path_of(paths, file.name), file.name, listing)
+    by_folder: dict[tuple[str, str], Listing] = {(paths.work, ""): {}}
+    for name, entry in changed(listing, given(paths)).items():
+        if entry != FOLDER and (is_over or not is_within(name, checkpoint)):
+            is_outside, to = name.startswith(("/", ASIDE)), os.path.dirname(fetched_name(name, checkpoint))
+            folder, base = os.path.split(path_of(paths, name)) if is_outside else (paths.work, name)
+            by_folder.setdefault((folder, to * is_outside), {})[base] = entry
+    by_folder[paths.rescued, ""] = {n: e for n, e in list_files(paths.rescued).items() if n not in listing}
+    if checkpoint and not is_over:
+        folder, spare = format1.kept_checkpoint(paths)
+        by_folder[folder, os.path.dirname(fetched_name(checkpoint, checkpoint))] = spare
+    return [Part(folder, found, to, {}) for (folder, to), found in by_folder.items()]
 
 
 def rescue(paths: RunPaths) -> None:
     """Copy to the durable disk what the run has written into data that lies on the NVMe disks."""
-    written_there = _written_through_links(paths)
+    written_there = written_through_links(paths)
     at_risk = {
         n: e for n, e in written_there.items() if os.path.realpath(f"{paths.work}/{n}").startswith(MOUNT)
     }
@@ -90,7 +96,7 @@ def rescue(paths: RunPaths) -> None:
         copy_files(paths.work, wanted, paths.rescued)
 
 
-def _written_through_links(paths: RunPaths) -> Listing:
+def written_through_links(paths: RunPaths) -> Listing:
     """What changed in shared, linked folders while this run went on."""
     state, found = records.read_state(paths), {}
     start_ns, end_ns = (int((state.get(key) or 1e11) * 1e9) for key in ("linked", "ended"))

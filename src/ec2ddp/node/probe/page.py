@@ -1,0 +1,28 @@
+"""The page of shared memory between one process and its runner: an array of doubles, with these places."""
+
+from __future__ import annotations
+
+import mmap
+
+# The process writes these.
+STEPS = 0  # How many steps it has begun.
+STANDING = 1  # The step before which it waits at the bar, or 0.
+BARRIER = 2  # The number of the barrier, or the renaming of a folder, at which it waits, or 0.
+WRITERS = 3  # Checkpoints that it is writing, or has failed to write since its last step.
+PARAMETERS = 4  # How many its optimizers train, and at least 1 if it has any.
+OFFSET = 5  # What a framework's step is ahead of STEPS, or NaN.
+TOTAL = 6  # The step at which a framework will end, or 0.
+FIRST_STEP_AT = 7
+# The runner writes these.
+BAR = 8  # No step with this or a higher number may begin. 0 lifts it.
+SHARED = 9  # The last of those that the runner has seen to.
+LEASE = 10  # No wait outlasts this monotonic time, so a runner that dies lets go.
+# When the latest steps began, each at TIMES + its number % RING.
+TIMES, RING = 16, 4080
+BYTES = 8 * (TIMES + RING)
+LEASE_S = 3
+
+
+def mapped(path: str) -> memoryview[float]:
+    with open(path, "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), BYTES)).cast("d")

@@ -1,0 +1,70 @@
+"""A run's steps in one node's record, and the sign of whether a script has read its checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.run import goodput
+from ec2ddp.node.runs import records
+from ec2ddp.node.saves.manifests import File, Save
+from ec2ddp.node.saves.places import Places
+from ec2ddp.node.saves.probes import Progress
+
+MAX_WATCHED = 500
+
+
+class StepRecord:
+    def __init__(self, paths: RunPaths) -> None:
+        self._paths, self._first = paths, 0
+        self._recorded: tuple[object, ...] = ()
+
+    def begin(self, save: Save) -> None:
+        self._first, self._recorded = save.step, ()
+        records.account(self._paths, lambda run: goodput.restored(run, save.step, save.saved_at))
+
+    def start_over(self) -> None:
+        """Count from 0, for the script has not gone on from its save."""
+        first, self._first = self._first, 0
+        records.account(self._paths, lambda run: goodput.started_over(run, first))
+
+    def offset(self, progress: Progress | None) -> int:
+        return self._first if not progress or progress.offset is None else progress.offset
+
+    def record(self, progress: Progress | None) -> None:
+        if progress and (now := (progress, self._first)) != self._recorded:
+            self._recorded, step = now, progress.steps + self.offset(progress)
+            pace = {"total_steps": progress.total, "step_seconds": progress.step_seconds}
+            with contextlib.suppress(OSError):
+                records.update_state(self._paths, step=step, **pace)
+
+
+def watch_reading(places: Places, files: list[File]) -> list[tuple[str, int, int]]:
+    """Set files' times of access so that any reader moves them. Returns each path, inode and that time.
+
+    Nothing is returned on a disk that keeps no such times.
+    """
+    watched: list[tuple[str, int, int]] = []
+    # Of many, the newest: those are what a script resumes from.
+    for file in sorted(files, key=lambda file: -file.entry.modified_ns)[:MAX_WATCHED]:
+        with contextlib.suppress(OSError):
+            if file.chunks and places.is_mine(file.name):
+                path = places.path(file.name)
+                modified_ns = os.stat(path).st_mtime_ns
+                times = (min(modified_ns, time.time_ns()) - 10**10, modified_ns)
+                os.utime(path, ns=times)
+                status = os.stat(path)
+                if not watched and not _shows_reading(path, status.st_atime_ns, times):
+                    return []
+                watched.append((path, status.st_ino, status.st_atime_ns))
+    return watched
+
+
+def _shows_reading(path: str, accessed_ns: int, times: tuple[int, int]) -> bool:
+    with open(path, "rb") as file:
+        file.read(1)
+    has_moved = os.stat(path).st_atime_ns != accessed_ns
+    os.utime(path, ns=times)
+    return has_moved

@@ -1,0 +1,144 @@
+"""Which of a node's files are the job's: those in its own folders, and those elsewhere that the probe saw."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+from typing import List
+
+from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, signature
+from ec2ddp.core.run.plan import Plan
+from ec2ddp.node.saves.places import ASIDE, HOME, SET_ASIDE, Places, is_within
+from ec2ddp.node.saves.probes import Event
+
+FOLDER = Entry(0, 0, stat.S_IFDIR | 0o755)
+_CACHES = frozenset(("__pycache__", ".venv", ".pixi"))
+# A virtual or conda environment has one of these at its top.
+_ENVIRONMENT = frozenset(("pyvenv.cfg", "conda-meta"))
+MAX_OPENED = 10_000
+
+
+def walk(path: str, name: str, listing: Listing) -> None:
+    """Add a file, or a folder with all that is below it, to a listing."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            listing[name] = signature(status)
+    pending = [(path, f"{name}/" if name else "")]
+    while pending:
+        folder, prefix = pending.pop()
+        try:
+            with os.scandir(folder) as found:
+                entries = {entry.name: entry for entry in found}
+        except OSError:  # A running job may delete what is being listed.
+            continue
+        if folder != path and not _ENVIRONMENT.isdisjoint(entries):
+            continue
+        listing[prefix] = FOLDER
+        for base, entry in entries.items():
+            if base in _CACHES or base.endswith(PARTIAL) or base.startswith(".nfs0"):
+                continue
+            try:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append((entry.path, f"{prefix}{base}/"))
+                elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                    status = entry.stat(follow_symlinks=False)
+                    # A third faster than `signature`, and training waits for this.
+                    listing[prefix + base] = tuple.__new__(
+                        Entry, (status.st_size, status.st_mtime_ns, status.st_mode)
+                    )
+            except OSError:
+                continue
+    listing.pop("", None)
+
+
+class Scanner:
+    def __init__(self, places: Places, plan: Plan) -> None:
+        self._places, self._plan = places, plan
+        # Where checkpoints went, outside the folders that are walked.
+        self._elsewhere = set(read_cache(places.paths.elsewhere, List[str]) or ())
+        self._saved_elsewhere: set[str] = set()
+        self._opened: dict[str, int] = {}
+        self._last_writer: Event | None = None
+
+    def is_walked(self, name: str) -> bool:
+        """Whether it lies in the job's own folders, which this node or the head looks through."""
+        places = self._places
+        if is_within(name, places.checkpoint) or name.startswith(ASIDE):
+            return True
+        if name.startswith("/") or places.is_users_folder:
+            return False
+        return is_within(
+            os.path.realpath(os.path.dirname(places.path(name))), os.path.realpath(places.paths.work)
+        )
+
+    def include(self, names: set[str]) -> None:
+        self._saved_elsewhere = names
+
+    def scan(self) -> Listing:
+        places = self._places
+        listing: Listing = {}
+        if not (places.leaves_work or places.is_users_folder):
+            walk(places.paths.work, "", listing)
+        if (top := places.checkpoint) and not places.leaves_checkpoint and f"{top}/" not in listing:
+            walk(places.path(top), top, listing)
+        for folder in SET_ASIDE:
+            aside: Listing = {}
+            walk(places.path(ASIDE + folder), ASIDE + folder, aside)
+            listing.update({name: entry for name, entry in aside.items() if entry != FOLDER})
+        # What was in such a folder before the run is somebody else's.
+        began_ns = int((self._plan.about.started or self._plan.about.created) * 1e9) - 10**9
+        found: Listing = {}
+        for name in self._elsewhere | self._saved_elsewhere:
+            walk(places.path(name), name, found)
+        listing.update(
+            {n: e for n, e in found.items() if e.modified_ns > began_ns or n in self._saved_elsewhere}
+        )
+        return listing
+
+    def notice(self, event: Event) -> None:
+        """Follow a checkpoint that goes elsewhere, with what the job writes beside it in the same step."""
+        is_move = event.kind in ("renamed", "moved")
+        name = event.detail if is_move else event.name
+        if (
+            not (is_move or event.kind in ("writing", "opened", "appends"))
+            or not name
+            or self.is_walked(name)
+        ):
+            return
+        if is_within(name, f"{HOME}.cache"):
+            return
+        before = len(self._elsewhere)
+        if event.kind == "writing" or (
+            is_move and any(is_within(one, event.name) for one in self._elsewhere)
+        ):
+            self._elsewhere.add(name)
+            self._last_writer = event._replace(name=name)
+            self._elsewhere.update(one for one, step in self._opened.items() if self._is_beside(one, step))
+        else:
+            self._opened.pop(name, None)
+            self._opened[name] = event.step
+            self._elsewhere.update([name] if self._is_beside(name, event.step) else [])
+            if len(self._opened) > MAX_OPENED:
+                del self._opened[next(iter(self._opened))]
+        if len(self._elsewhere) > before:
+            with contextlib.suppress(OSError):
+                write_json(self._places.paths.elsewhere, sorted(self._elsewhere))
+
+    def _is_beside(self, name: str, step: int) -> bool:
+        writer = self._last_writer
+        return bool(writer and writer.step == step and is_within(name, os.path.dirname(writer.name) or name))
+
+    def named_outputs(self) -> Listing:
+        """What the job has written below a path that its own arguments name, such as `--output_dir /tmp/x`."""
+        job = self._plan.job
+        listing: Listing = {}
+        words = [*job.args, *(job.command or "").split(), *job.env.values()]
+        paths = [re.sub("^-[^=]*=|^[\\w.]+=", "", word).strip("'\"") for word in words]
+        tops = {self._places.name(os.path.expanduser(path).rstrip("/")) for path in paths if path[:1] in "/~"}
+        for name in self._opened:
+            if any(is_within(name, top) for top in tops - {"/tmp", HOME.rstrip("/")}):
+                walk(self._places.path(name), name, listing)
+        return listing

@@ -29,7 +29,8 @@ def imported(folder, version=(3, 8)):
 def test_the_hosts_code_needs_the_standard_library_alone():
     """But for botocore, which the laptop brings along where the store is a bucket."""
     assert imported("src/ec2ddp/core") - sys.stdlib_module_names == {"ec2ddp", "botocore"}
-    assert imported("src/ec2ddp/node") - sys.stdlib_module_names == {"ec2ddp"}
+    assert imported("src/ec2ddp/node") - sys.stdlib_module_names == {"ec2ddp", "."}
+    assert imported("src/ec2ddp/node/probe") - sys.stdlib_module_names == {"."}
 
 
 @pytest.mark.parametrize("folder", ["trainers", "infra"])

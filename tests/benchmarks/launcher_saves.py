@@ -1,5 +1,9 @@
 """The benchmarks of saves: restarting from one, sending one, and what they cost the job."""
 
+import re
+import statistics
+import sys
+from tests.lab.ec2.clusters import status
 import json
 import subprocess
 import time
@@ -24,6 +28,45 @@ while True:
             with open(f"ckpt/part-{number + 1}.bin", "wb") as file:
                 file.writelines([os.urandom(10**6)] * megabytes)
         print("written", flush=True) if files else sys.exit(1)
+"""
+
+# Steps in turns with and without the probe's hooks, and prints the microseconds of each.
+STEPPING = """
+import statistics, time, torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as after, _global_optimizer_pre_hooks as before
+optimizer, hooks = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), [dict(before), dict(after)]
+took = {True: [], False: []}
+for is_hooked in [True, False] * 30:
+    for place, own in zip((before, after), hooks):
+        place.update(own) if is_hooked else place.clear()
+    began = time.perf_counter()
+    for _ in range(1000):
+        optimizer.step()
+    took[is_hooked].append((time.perf_counter() - began) * 1000)
+print("took", *map(statistics.median, took.values()))
+"""
+# Prints for how many milliseconds its steps were held up after each checkpoint.
+CROWDED = """
+import ec2ddp_job, os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for checkpoint in range(7):
+    held_s = 0
+    for _ in range(200):
+        time.sleep(0.02), dist.all_reduce(torch.zeros(1))
+        began = time.perf_counter()
+        ec2ddp_job.step()
+        held_s += time.perf_counter() - began
+    print("held", checkpoint, held_s * 1000)
+    if not dist.get_rank():
+        torch.save(torch.zeros(10**6), "last.pt")
+dist.destroy_process_group()
+"""
+GROWING = """
+import os, time
+log = open("metrics.jsonl", "a", buffering=1)
+log.write(os.urandom(10_000_000).hex())
+for _ in range(10):
+    time.sleep(5), log.write("{}\\n")
 """
 
 
@@ -91,3 +134,34 @@ def large_save(lab, arguments):
 
 def saving_throughput(lab, arguments):
     launcher_throughput.throughput(lab, arguments, saving=True)
+
+
+def probe(lab, arguments):
+    up(lab)
+    (lab.home / "stepping.py").write_text(STEPPING)
+    output = lab.ec2ddp("train", "stepping.py", "--launcher", "direct").stdout
+    hooked, plain = map(float, re.search(r"took (\S+) (\S+)", output).groups())
+    row("The probe's cost for each step", hooked - plain, "the limit", 20, at_most=1, unit="µs")
+
+
+def held_up(lab, arguments):
+    up(lab, "--nodes", 2)
+    (project := lab.home / "crowded").mkdir()
+    (project / "crowded.py").write_text(CROWDED)
+    for number in range(10_000):
+        (folder := project / f"part-{number // 100}").mkdir(exist_ok=True)
+        (folder / f"{number}.txt").write_text(str(number))
+    output = lab.ec2ddp("train", "crowded.py", "--launcher", "direct", cwd=project, timeout=300).stdout
+    held = [float(ms) for number, ms in re.findall(r"rank0\] held (\d) (\S+)", output) if int(number)]
+    print("held", held, file=sys.stderr)
+    assert status(lab)["runs"][0]["saves"] == 7
+    row("Training held up for a save, among 10,000 files", statistics.median(held), "the limit", 100, 1, unit="ms")
+
+
+def growing_log(lab, arguments):
+    node = up(lab, "--spot")["node0"]
+    (lab.home / "growing.py").write_text(GROWING)
+    before = node.bytes_sent()
+    lab.ec2ddp("train", "growing.py", "--launcher", "direct", "--mirror-every", "2s")
+    sent = (node.bytes_sent() - before) / 1e6
+    row("Sent for a 20 MB log that grows by a line ten times", sent, "the limit", 25, at_most=1, unit="MB")

@@ -135,7 +135,7 @@ def throughput(lab, arguments, saving=False):
 
         def train(name):
             # With restarts, the runners put up with being frozen while the other job warms up.
-            flags = ["--restarts", 1, *(["--checkpoint", *checkpoint, "--fresh"] if saving else [])]
+            flags = ["--restarts", 1]
             lab.start_ec2ddp("train", "throughput.py", *flags, "--", name, *checkpoint, stdout=output)
 
         def by_hand():

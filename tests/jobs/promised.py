@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import ec2ddp_job
+
 action, rank = sys.argv[1], int(os.environ["RANK"])
 
 
@@ -22,6 +24,7 @@ if action == "tell":
     print("reversed", token[::-1], "plain", token, "in ps", token in subprocess.getoutput("ps -eww -o args"))
     print("sync from", importlib.util.find_spec("ec2ddp_sync").origin)
     print("data", Path("words/a.txt").read_text())
+    ec2ddp_job.step()
     if rank == 0:
         Path("out").mkdir()
         Path("out/model.txt").write_text("weights")

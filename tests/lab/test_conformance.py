@@ -110,7 +110,7 @@ def test_arguments(told):
     ]
 
 
-@promise("`ec2ddp_sync` can be imported with no install step")
+@promise("`ec2ddp_sync` and `ec2ddp_job` can be imported with no install step")
 def test_the_job_modules(told):
     assert len(re.findall(r"sync from .*/hooks/library/ec2ddp_sync/", told[1])) == 2
 
@@ -137,7 +137,7 @@ def test_fetching(back_end, told):
         *outputs,
     }
     record = json.loads((folder / "run.json").read_text())
-    assert [record[key] for key in ("id", "state", "exit_code", "saves")] == [told[0], "succeeded", 0, 1]
+    assert [record[key] for key in ("id", "state", "exit_code", "saves", "step")] == [told[0], "succeeded", 0, 1, 1]
     assert back_end.ec2ddp("logs", "first", "--rank", 1, "--tail", 1).stdout == "[node1 rank1] data alpha\n"
 
 

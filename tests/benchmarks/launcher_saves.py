@@ -1,17 +1,16 @@
 """The benchmarks of saves: restarting from one, sending one, and what they cost the job."""
 
+import json
 import re
 import statistics
-import sys
-from tests.lab.ec2.clusters import status
-import json
 import subprocess
+import sys
 import time
 
 from tests.benchmarks import launcher_throughput
 from tests.benchmarks.launcher_large import PLAIN, peak_megabytes
 from tests.benchmarks.timing import medians, row, timed, ubuntu_nodes
-from tests.lab.ec2.clusters import up, work
+from tests.lab.ec2.clusters import status, up, work
 from tests.lab.harness import wait_until
 
 # Rank 0 writes what the file `order` asks for, as "FILES MEGABYTES", and fails at "0 0".
@@ -155,7 +154,14 @@ def held_up(lab, arguments):
     held = [float(ms) for number, ms in re.findall(r"rank0\] held (\d) (\S+)", output) if int(number)]
     print("held", held, file=sys.stderr)
     assert status(lab)["runs"][0]["saves"] == 7
-    row("Training held up for a save, among 10,000 files", statistics.median(held), "the limit", 100, 1, unit="ms")
+    row(
+        "Training held up for a save, among 10,000 files",
+        statistics.median(held),
+        "the limit",
+        100,
+        1,
+        unit="ms",
+    )
 
 
 def growing_log(lab, arguments):

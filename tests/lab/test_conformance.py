@@ -137,7 +137,13 @@ def test_fetching(back_end, told):
         *outputs,
     }
     record = json.loads((folder / "run.json").read_text())
-    assert [record[key] for key in ("id", "state", "exit_code", "saves", "step")] == [told[0], "succeeded", 0, 1, 1]
+    assert [record[key] for key in ("id", "state", "exit_code", "saves", "step")] == [
+        told[0],
+        "succeeded",
+        0,
+        1,
+        1,
+    ]
     assert back_end.ec2ddp("logs", "first", "--rank", 1, "--tail", 1).stdout == "[node1 rank1] data alpha\n"
 
 

@@ -2,8 +2,8 @@
 
     .venv/bin/python -m tests.local.any_script FIRST_SEED SEEDS [AT_ONCE]
 
-The next attempt must find, on every node, what one shared disk held at some step. That must be no older than the
-last save that `status` had reported, nor than any checkpoint that was finished 5 s before the fault.
+The next attempt must find, on every node, what one shared disk held at some step. That must be no older
+than the last save that `status` had reported, nor than any checkpoint that was finished 5 s before the fault.
 """
 
 import collections

@@ -27,6 +27,6 @@ def test_a_run_is_resumed_with_its_project_gone(two_nodes):
 
 def test_resume_says_that_an_added_node_idles(laptop):
     laptop.ec2ddp("up", "--local")
-    laptop.ec2ddp("train", "--command", "[ -e tried ] || { touch tried; exit 3; }", check=False)
+    laptop.ec2ddp("train", "--command", "[ -e ~/tried ] || { touch ~/tried; exit 3; }", check=False)
     laptop.ec2ddp("up", "--local", "--nodes", 2)
     assert "keeps its 1 node, so node1 will idle" in laptop.ec2ddp("resume").stderr

@@ -111,7 +111,9 @@ def test_a_script_that_ignores_its_save_is_told_so_and_the_better_save_is_kept(o
     output = train(one_node, job, "--restarts", 1).stdout
     assert "without reading last.pkl" in output and "--resume-args" in output
     [run], folder = one_node.runs(), fetched(one_node)
-    assert (run["saves"], run["step"]) == (1, 65) and run["lost_steps"] >= 100 and run["lost_s"]["repeated"] > 2
+    assert (
+        (run["saves"], run["step"]) == (1, 65) and run["lost_steps"] >= 100 and run["lost_s"]["repeated"] > 2
+    )
     steps = [(folder / place / "last.pkl").read_bytes()[-2] for place in ("checkpoint", "node0")]
     assert steps == [100, 60]
 
@@ -135,7 +137,9 @@ def test_outputs_at_a_path_that_the_arguments_name_are_fetched(one_node, tmp_pat
     folder = tmp_path_factory.mktemp("elsewhere")
     (folder / "older").write_text("not the job's")
     train(one_node, "save(sys.argv[2] + '/model.bin', 1)", "--", "--output_dir", folder)
-    assert [path.name for path in (fetched(one_node) / "node0/outside").rglob("*") if path.is_file()] == ["model.bin"]
+    assert [path.name for path in (fetched(one_node) / "node0/outside").rglob("*") if path.is_file()] == [
+        "model.bin"
+    ]
 
 
 def test_a_database_and_a_mapped_file_that_stay_open_are_saved_as_they_were(one_node):
@@ -153,7 +157,9 @@ def test_a_database_and_a_mapped_file_that_stay_open_are_saved_as_they_were(one_
             base.execute("insert into steps values (1)"), buffer.__setitem__(0, 9), steps(1), os._exit(3)
     """
     assert re.findall(r"found (.*)", train(one_node, job, "--restarts", 1).stdout) == ["0 0 0", "2 2 2"]
-    assert sqlite3.connect(fetched(one_node) / "node0/log.db").execute("pragma integrity_check").fetchone() == ("ok",)
+    assert sqlite3.connect(fetched(one_node) / "node0/log.db").execute(
+        "pragma integrity_check"
+    ).fetchone() == ("ok",)
 
 
 def test_a_job_that_always_outruns_the_copy_is_made_to_wait(one_node):
@@ -183,7 +189,9 @@ def test_ranks_whose_steps_never_meet_still_get_saves(two_nodes):
 def test_status_has_the_step_and_a_silent_job_that_steps_is_not_hung(one_node):
     job = "while not (marks / 'enough').exists(): steps(1, 0.25)"
     train(one_node, job, "--hang-timeout", "1s", "--detach")
-    run = wait_until(lambda: (one := one_node.runs()[0]) and ((one["step"] or 0) > 20 or one["ended"]) and one)
+    run = wait_until(
+        lambda: (one := one_node.runs()[0]) and ((one["step"] or 0) > 20 or one["ended"]) and one
+    )
     assert run["state"] == "running" and run["step_seconds"] >= 0.25 and run["total_steps"] is None
     assert re.search(r"running .* \d+, 0\.\d+ s each", one_node.ec2ddp("status").stdout)
 
@@ -216,7 +224,9 @@ SET_UP = """
 """
 
 
-def test_rank_0_prepares_a_checkpoint_goes_elsewhere_and_a_missing_file_is_explained(two_nodes, tmp_path_factory):
+def test_rank_0_prepares_a_checkpoint_goes_elsewhere_and_a_missing_file_is_explained(
+    two_nodes, tmp_path_factory
+):
     (folder := tmp_path_factory.mktemp("elsewhere")).joinpath("older").write_text("not the job's")
     result = train(two_nodes, SET_UP, "--restarts", 1, "--", folder, check=False)
     assert sorted(re.findall(r"has (.*)", result.stdout)[:2]) == ["rows 0 True", "rows 1 True"], result.stdout

@@ -47,7 +47,7 @@ def test_a_run_from_a_spare_equals_the_project_whatever_has_changed_since(tmp_pa
         workspace.create(paths, "p")
         assert not os.path.exists(root.next_copy("p"))
         assert contents(paths.work) == contents(code)
-        assert workspace.written(paths) == {}
+        assert list_files(paths.work) == workspace.given(paths)
 
 
 def test_no_spare_is_made_where_room_is_short(tmp_path):

@@ -25,8 +25,11 @@ class Nodes:
         threading.Thread(target=self._head.attend, args=(name, theirs), daemon=True).start()
 
     def expect(self, step):
-        """Every node gets the same order next. Returns it."""
+        """Every node gets the same order next, apart from those for the head's saves. Returns it."""
         [order, *others] = [wire.receive(StepOrder) for wire in self.wires]
+        if order.step and order.step.function in ("save", "conclude"):
+            self.wires[0].send(StepReport("done", order.number))
+            return self.expect(step)
         assert (order.step and order.step.function) == step and all(other == order for other in others)
         return order
 

@@ -104,7 +104,9 @@ def node(tmp_path):
 
 def test_every_way_of_training_counts_one_step_and_writers_are_seen(node):
     output, errors = node.start(WAYS).communicate(timeout=240)
-    ways = dict.fromkeys(("one", "three", "zero", "subclass", "scaler", "compiled", "in the backward pass"), 3)
+    ways = dict.fromkeys(
+        ("one", "three", "zero", "subclass", "scaler", "compiled", "in the backward pass"), 3
+    )
     assert json.loads(output or "{}") == {"making the state": 0, **ways, "a fork": 0, "writers": 1}, errors
     wrote = {os.path.basename(e.name): e.detail for e in node.probes.take_events() if e.kind == "wrote"}
     assert wrote == {"whole.pt": "whole", "optimizer.pt": "part", "model.safetensors": "", "async": "part"}

@@ -44,8 +44,18 @@ LAST_AND_BEST = {"0 last.pt": 1, "0 best.pt": 1}
         ([changed("model.pt", 1, 6)], [PAIR], {}, None),  # The job has gone on without the other.
         ([changed("model.pt", 1, 9), changed("optim.pt", 6)], [PAIR], {}, "a checkpoint ahead"),
         ([changed("model.pt", 4, 12), changed("optim.pt", 1, 9)], [PAIR], {}, None),
-        ([changed("s2/r0.pt", 1), changed("s1/r0.pt", 3), changed("s1/r1.pt", 2.9, node=1)], [SHARDS], {}, "ahead"),
-        ([changed("s2/r0.pt", 2), changed("s1/r0.pt", 5), changed("s1/r1.pt", 5.1, node=1)], [], {}, "node1 has not"),
+        (
+            [changed("s2/r0.pt", 1), changed("s1/r0.pt", 3), changed("s1/r1.pt", 2.9, node=1)],
+            [SHARDS],
+            {},
+            "ahead",
+        ),
+        (
+            [changed("s2/r0.pt", 2), changed("s1/r0.pt", 5), changed("s1/r1.pt", 5.1, node=1)],
+            [],
+            {},
+            "node1 has not",
+        ),
         ([changed("last.pt")], [LAST_AND_BEST], {"has_steps": True}, "has not written best.pt"),
         ([changed("last.pt")], [LAST_AND_BEST], {"has_steps": True, "whole": {"last.pt"}}, None),
         ([changed("last.pt")], [{"0 last.pt": 1, "0 step.json": 1}], {"whole": {"last.pt"}}, "step.json"),
@@ -106,7 +116,9 @@ def test_what_is_a_checkpoint(files, last, signs, weights):
 def test_what_latest_stands_for(written, before, latest):
     wrote = [Event("wrote", name, 5, kind) for name, kind in written.items()]
     files = [changed(name) for name, kind in written.items() if not kind.startswith("fit")]
-    last = Save("run", count=len(before), files=[saved(name, role="state") for name in before], latest="out/s4")
+    last = Save(
+        "run", count=len(before), files=[saved(name, role="state") for name in before], latest="out/s4"
+    )
     new = checkpoints.recognise(files, wrote, last, TRAINING)
     assert checkpoints.latest_of(new, last, [saved(file.name) for file in files]) == latest
 
@@ -118,14 +130,23 @@ def test_a_deletion_reaches_other_nodes_shards_but_not_their_scratch_files():
 
 
 def test_each_node_keeps_its_own_log_and_gets_the_last_writer_s_state():
-    versions = [saved(name, node, str(node), is_log=name == "log") for node in (0, 1) for name in ("log", "m")]
+    versions = [
+        saved(name, node, str(node), is_log=name == "log") for node in (0, 1) for name in ("log", "m")
+    ]
     save = Save("run", files=merge([], versions, []))
     seen = [{name: file.writer for name, file in save.seen_by(node).items()} for node in range(3)]
     assert seen == [{"log": 0, "m": 1}, {"log": 1, "m": 1}, {"log": 1, "m": 1}]
 
 
 def test_the_last_two_checkpoints_are_kept_whatever_follows_them():
-    kinds = [(6, 3, "partial"), (5, 3, "behind"), (4, 3, "whole"), (3, 3, "whole"), (2, 2, "whole"), (1, 1, "whole")]
+    kinds = [
+        (6, 3, "partial"),
+        (5, 3, "behind"),
+        (4, 3, "whole"),
+        (3, 3, "whole"),
+        (2, 2, "whole"),
+        (1, 1, "whole"),
+    ]
     saves = [Save("run", number, count, kind=kind) for number, count, kind in kinds]
     assert [save.number for save in worth_keeping(saves)] == [6, 4, 2]
 

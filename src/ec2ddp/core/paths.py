@@ -91,9 +91,11 @@ class RunPaths:
         work = f"{self.folder}/work"
         # Under a scheduler it is a link to the folder that the nodes share.
         self.work = os.path.realpath(work) if os.path.islink(work) else work
-        # Listings of what in `work` is not an output: the code, and links and copies put there for the job.
+        # Listings of what in `work` is not an output: the code, links put there for the job, and copies
+        # of what other nodes or runs wrote.
         self.deployed = f"{self.folder}/deployed.json"
         self.inputs = f"{self.folder}/inputs.json"
+        self.copies = f"{self.folder}/copies.json"
         self.fetched = f"{self.folder}/fetched.json"
         # What setup had left in `work`, and where else the probe has seen a checkpoint go.
         self.prepared = f"{self.folder}/prepared.json"

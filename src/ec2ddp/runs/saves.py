@@ -86,7 +86,7 @@ def get_files(
     to: str,
     on_bytes: OnBytes | None = None,
 ) -> list[str]:
-    """Write files of a save into a folder, from stores that hold these blobs. Returns the names of those written."""
+    """Write a save's files into a folder, from stores that hold these blobs. Returns those written."""
     arriving, wanted = f"{to}/.blobs{PARTIAL}", as_listing(blobs_of(files.values()))
     paths: dict[str, str] = {}
     written = []

@@ -25,7 +25,7 @@ from ec2ddp.node.machine import facts, scratch
 
 START_WAIT_S, END_WAIT_S = 120, 10
 # The container lives as long as its input is open, which is as long as the runner lives.
-_LIFELINE = "echo ready; while read -r _; do :; done"
+_LIFELINE = "echo $$ ready; while read -r _; do :; done"
 # Variables come through the input, because Docker writes those that it is given to its disk.
 _ENTER = 'eval "$(cat)" && exec "$@" </dev/null'
 # Docker asks this for a registry's login, which so stays in memory.
@@ -126,6 +126,7 @@ class Container:
             raise NodeError(
                 f"the container did not start. Its image needs `sh`.\n{said.decode(errors='replace')}"
             )
+        self.pid = int(said.split()[-2])
 
     def inside(
         self, argv: list[str], folder: str, env: dict[str, str]

@@ -147,6 +147,7 @@ class Steps:
             self.workload.container = Container(
                 paths, plan, self._image, self._host_env, bool(self._node.gpus)
             )
+            self.keeper.look_into(self.workload.container.pid)
         self.workload.env = self._activity.hooked(self._job_env if self._image else env)
 
     def restore(self, stalled_s: float | None) -> str | None:

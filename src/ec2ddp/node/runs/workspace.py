@@ -61,6 +61,11 @@ def mark_inputs(paths: RunPaths, listing: Listing) -> None:
         write_json(paths.inputs, {**read_listing(paths.inputs), **listing})
 
 
+def mark_copies(paths: RunPaths, listing: Listing) -> None:
+    if listing:
+        write_json(paths.copies, {**read_listing(paths.copies), **listing})
+
+
 def named_from_work(paths: RunPaths, folder: str, listing: Listing) -> Listing:
     prefix = os.path.relpath(folder, paths.work)
     return {os.path.normpath(f"{prefix}/{name}"): entry for name, entry in listing.items()}
@@ -68,4 +73,4 @@ def named_from_work(paths: RunPaths, folder: str, listing: Listing) -> Listing:
 
 def given(paths: RunPaths) -> Listing:
     """What was put in the working folder for the job."""
-    return {**read_listing(paths.deployed), **read_listing(paths.inputs)}
+    return {**read_listing(paths.deployed), **read_listing(paths.inputs), **read_listing(paths.copies)}

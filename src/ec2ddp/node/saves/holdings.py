@@ -74,7 +74,7 @@ class NodeStore:
         records.note_save(self._paths, count, saved_at)
 
     def collect_blobs(self, save: Save, ring: dict[str, list[int]]) -> None:
-        """Get a save's blobs. Those in `ring` go round it from the ranks listed, or from the store if none is."""
+        """Get a save's blobs. Those in `ring` go round it, from the ranks listed or else from the store."""
         if self._plan.uses_head_folder:
             return
         rank, size, sizes = self._rank, len(self._plan.peers), blobs_of(save.files)
@@ -97,9 +97,8 @@ class NodeStore:
                     raise NodeError("the store lacks a file of it.")
             # The nearest first, so that no two nodes wait for each other.
             if passed := sorted(filter(hops.get, hops), key=lambda blob: (hops[blob], blob)):
-                self._note(
-                    f"copying {manifests.shown(save.path) or 'the save'} from {self._plan.peers[rank - 1].name}"
-                )
+                what = manifests.shown(save.path) or "the save"
+                self._note(f"copying {what} from {self._plan.peers[rank - 1].name}")
                 with contextlib.closing(self._links.connect(rank - 1, "blobs")) as wire:
                     for blob in passed:
                         blobs.receive(wire, blob, wanted[blob], self._paths.blobs)

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import time
-from typing import Callable, NamedTuple, Protocol
+from typing import Callable, Literal, NamedTuple, Protocol
 
 from ec2ddp.core import parallel
 from ec2ddp.core.files.copying import copy_file, move_file, remove_files, require_space
@@ -23,7 +23,7 @@ from ec2ddp.node.saves import manifests, outputs, restore
 from ec2ddp.node.saves.holdings import Holdings, NodeStore
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.merging import is_deleted
-from ec2ddp.node.saves.places import ASIDE, Places, is_within
+from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
 from ec2ddp.node.saves.scanning import Scanner, walk
@@ -32,6 +32,10 @@ from ec2ddp.node.saves.watcher import Changed, Watcher
 
 # A rank that renames a folder by itself, as rank 0 has, does so within this time.
 OWN_MOVE_S = 2
+
+
+# At the bar, once an attempt's ranks have gone, and once the run's have.
+Moment = Literal["step", "end", "last"]
 
 
 class Pulse(NamedTuple):
@@ -93,6 +97,10 @@ class Keeper:
         self._folders: set[str] = set()
         self._moves: list[tuple[float, Event]] = []
         self._own_moves: set[tuple[str, str]] = set()
+
+    def look_into(self, pid: int) -> None:
+        """Find paths outside the job's own folders as this process does, which is in its container."""
+        self._places.container_root = f"/proc/{pid}/root"
 
     def claim(self, token: str) -> bool:
         """Settle which node looks after a --checkpoint that several share: the first to be asked.
@@ -174,7 +182,7 @@ class Keeper:
             "unread": watch_reading(
                 self._places, [f for f in seen.values() if f.role == "state" and save.latest]
             ),
-            "fits": {fit: self._places.path(name) for fit, name in save.fits.items()},
+            "fits": {fit: path_of(self._paths, name) for fit, name in save.fits.items()},
             "shares": len(plan.peers) > 1 and not plan.shares_work,
             "nproc": plan.nproc,
         }
@@ -216,8 +224,8 @@ class Keeper:
             ranks, told, offset, self._workload.has_failed, self._workload.ended_well, self._real_work
         )
 
-    def look(self, moves: list[Event], moment: str | None) -> Look:
-        """Say what has changed. The `moment` is "step" at the bar, and "end" or "last" once the ranks have gone."""
+    def look(self, moves: list[Event], moment: Moment | None) -> Look:
+        """Say what has changed, once the folders that other nodes have renamed are renamed here."""
         with self._lock:
             began = time.thread_time()
             self._moves += [(time.monotonic(), move) for move in moves if move.node != self._plan.node_rank]
@@ -237,7 +245,7 @@ class Keeper:
             self._stager.read_small(look if moment == "step" else ())
             return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
 
-    def _carry(self, move: Event, at: float, moment: str | None) -> bool:
+    def _carry(self, move: Event, at: float, moment: Moment | None) -> bool:
         """Rename here what another node has, as a shared disk would. Returns whether that is settled."""
         places = self._places
         found: Listing = {}
@@ -271,7 +279,7 @@ class Keeper:
             self.probes.hold(BAR_S)
 
     def agree(self, save: Save, kept: list[int], taken: list[str], deleted: list[str]) -> None:
-        """Record a save, which has `taken` these of the node's files. The job has `deleted` those somewhere."""
+        """Record a save. It has `taken` these of the node's files, and the job has `deleted` those."""
         self.node_store.add(save, kept)
         if save.kind == "partial" or not self._is_laid_out:
             return
@@ -283,7 +291,7 @@ class Keeper:
             self._folders, self._own_moves = self._folders - gone, set()
 
     def _remove(self, names: list[str], save: Save) -> list[str]:
-        """Delete what another node has deleted of the checkpoint, unless the job has since written it again."""
+        """Delete what another node has of the checkpoint, unless the job has since written it again."""
         held, removed = {file.name for file in save.files} if names else set(), []
         for name in sorted(set(names) - held, reverse=True):
             with contextlib.suppress(OSError):
@@ -335,7 +343,7 @@ class Keeper:
                         wire, Root(".").run(self._paths.id).work, files, self._paths.work
                     )
             copies = {name: signature(os.lstat(self._places.path(name))) for name in files}
-            workspace.mark_inputs(self._paths, copies)
+            workspace.mark_copies(self._paths, copies)
             with self._lock:
                 for known in (self._at_start, self._watcher.saved):
                     known.update({**{name: offer[name] for name in offer if name.endswith("/")}, **copies})

@@ -39,7 +39,13 @@ class Ledger:
         self._problem: str | None = None
         self._listing, self.committing, self._due = threading.Lock(), threading.Lock(), threading.Event()
         self._is_closed = False
+        self._told: set[str] = set()
         threading.Thread(target=self._keep_committing, daemon=True).start()
+
+    def note_once(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self.note(text)
 
     def each(self, work: Callable[[int, Keeper], Result]) -> list[Result]:
         """Call every node's keeper, with its rank."""
@@ -61,11 +67,12 @@ class Ledger:
             kept = [save.number for save in saves]
             kept += [save.number for save in (*self._sending, *to_start_from(self.committed)[:1])]
             for save in (save for save in reversed(saves) if save.number not in known):
-                self.each(
-                    lambda rank, one: one.agree(save, kept, taken[rank] if taken else [], list(deleted))
-                )
+                self._tell(save, kept, taken, list(deleted))
             self.agreed = saves
         self._due.set()
+
+    def _tell(self, save: Save, kept: list[int], taken: Sequence[list[str]], deleted: list[str]) -> None:
+        self.each(lambda rank, keeper: keeper.agree(save, kept, taken[rank] if taken else [], deleted))
 
     def _keep_committing(self) -> None:
         # Also now and then, for the store may be a new one.
@@ -116,8 +123,8 @@ class Ledger:
                 manifests.collect(store, self.paths.id, self.committed)
             self.took_s = time.monotonic() - began
         except (Ec2ddpError, OSError) as error:
-            what = f"save {best.count} is" if best and best.count else "its files are"
-            problem = f"{what} only on the nodes that wrote {'it' if best and best.count else 'them'}: {explain(error)}"
+            what = f"save {best.count}" if best and best.count else "its output"
+            problem = f"{what} is only on the nodes that wrote it: {explain(error)}"
         self._sending = []
         if problem and not self._problem:
             self.note(f"warning: this run is not all in the store, which is tried again: {problem}")

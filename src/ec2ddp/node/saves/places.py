@@ -60,12 +60,14 @@ class Places:
         self.is_users_folder = bool(plan.about.batch) and not is_within(
             self._work, os.path.realpath(os.path.dirname(paths.root.path))
         )
+        self.container_root = ""
         self.leaves_work = plan.uses_head_folder
         # Set where another node sees the same --checkpoint, and looks after it.
         self.leaves_checkpoint = plan.uses_head_folder
 
     def path(self, name: str) -> str:
-        return path_of(self.paths, name)
+        is_elsewhere = name.startswith("/") and not is_within(name, self.checkpoint)
+        return (self.container_root if is_elsewhere else "") + path_of(self.paths, name)
 
     def name(self, path: str) -> str:
         home = os.path.expanduser("~")

@@ -36,7 +36,7 @@ class Event(NamedTuple):
     node: int = 0
 
 
-class Progress(NamedTuple):
+class Pace(NamedTuple):
     steps: int
     # What a framework's own step is ahead of `steps`, and its total.
     offset: int | None
@@ -201,7 +201,7 @@ class Probes:
 
         return step_at
 
-    def progress(self) -> Progress | None:
+    def progress(self) -> Pace | None:
         page = max(self._refresh(), key=lambda page: page[at.STEPS], default=None)
         if not page or not (steps := int(page[at.STEPS])):
             return None
@@ -209,7 +209,7 @@ class Probes:
         times = _Times(page, max(min(2, steps - 1), steps - MEAN_OF_STEPS, 1))
         each_s = round((times[len(times) - 1] - times[0]) / (len(times) - 1), 6) if len(times) > 1 else None
         offset = None if math.isnan(page[at.OFFSET]) else int(page[at.OFFSET])
-        return Progress(steps, offset, int(page[at.TOTAL]) or None, each_s)
+        return Pace(steps, offset, int(page[at.TOTAL]) or None, each_s)
 
 
 class _Times:

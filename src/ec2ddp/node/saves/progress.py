@@ -10,8 +10,8 @@ from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run import goodput
 from ec2ddp.node.runs import records
 from ec2ddp.node.saves.manifests import File, Save
-from ec2ddp.node.saves.places import Places
-from ec2ddp.node.saves.probes import Progress
+from ec2ddp.node.saves.places import Places, path_of
+from ec2ddp.node.saves.probes import Pace
 
 MAX_WATCHED = 500
 
@@ -30,10 +30,10 @@ class StepRecord:
         first, self._first = self._first, 0
         records.account(self._paths, lambda run: goodput.started_over(run, first))
 
-    def offset(self, progress: Progress | None) -> int:
+    def offset(self, progress: Pace | None) -> int:
         return self._first if not progress or progress.offset is None else progress.offset
 
-    def record(self, progress: Progress | None) -> None:
+    def record(self, progress: Pace | None) -> None:
         if progress and (now := (progress, self._first)) != self._recorded:
             self._recorded, step = now, progress.steps + self.offset(progress)
             pace = {"total_steps": progress.total, "step_seconds": progress.step_seconds}
@@ -58,7 +58,7 @@ def watch_reading(places: Places, files: list[File]) -> list[tuple[str, int, int
                 status = os.stat(path)
                 if not watched and not _shows_reading(path, status.st_atime_ns, times):
                     return []
-                watched.append((path, status.st_ino, status.st_atime_ns))
+                watched.append((path_of(places.paths, file.name), status.st_ino, status.st_atime_ns))
     return watched
 
 

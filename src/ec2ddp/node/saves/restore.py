@@ -61,10 +61,13 @@ def lay_out(
             n: file for n, file in wanted.items() if is_within(n, places.checkpoint) and not file.is_log
         }
     not_jobs = {} if attempt is None else prepared(places, present)
-    kept, inputs = {**read_listing(paths.deployed), **not_jobs}, read_listing(paths.inputs)
+    inputs, copies = read_listing(paths.inputs), read_listing(paths.copies)
+    # Earlier releases listed their copies of a checkpoint among the inputs.
+    copies.update({name: inputs.pop(name) for name in list(inputs) if is_within(name, places.checkpoint)})
+    kept = {**read_listing(paths.deployed), **inputs, **not_jobs}
     torn, lost, deleted = [], [], set(save.deleted)
     for name, entry in ((name, entry) for name, entry in present.items() if entry != FOLDER):
-        file, path, is_copy = wanted.get(name), places.path(name), inputs.get(name) == entry
+        file, path, is_copy = wanted.get(name), places.path(name), copies.get(name) == entry
         own = mine[name] if name in mine and mine[name].entry == entry else None
         is_right = file and (own.content == file.content if own else file.entry == entry)
         is_output = not (file and file.is_checkpoint)
@@ -80,8 +83,7 @@ def lay_out(
         elif not file and name in kept and name not in deleted:
             lost += [] if kept[name] == entry or _take_from_deploy(paths, name, kept) else [name]
         elif is_copy or kept.get(name) == entry:
-            if file or not (os.path.islink(path) and is_within(os.readlink(path), paths.root.data)):
-                os.unlink(path)
+            os.unlink(path)
         elif own:
             _set_aside(places, name, paths.replaced)
         elif (is_within(name, places.checkpoint) or not is_output or _is_cut_short(path)) and not (
@@ -160,7 +162,7 @@ def _place(places: Places, files: list[File], sources: dict[str, str], save: Sav
                 if _repoint(path, file, save, paths.id, paths.work) or file.writer != rank or not save.number:
                     copies[file.name] = signature(os.lstat(path))
     finally:
-        workspace.mark_inputs(paths, copies)
+        workspace.mark_copies(paths, copies)
     return lost
 
 

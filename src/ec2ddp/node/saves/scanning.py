@@ -132,7 +132,7 @@ class Scanner:
         return bool(writer and writer.step == step and is_within(name, os.path.dirname(writer.name) or name))
 
     def named_outputs(self) -> Listing:
-        """What the job has written below a path that its own arguments name, such as `--output_dir /tmp/x`."""
+        """What the job has written below a path that its arguments name, as in `--output_dir /tmp/x`."""
         job = self._plan.job
         listing: Listing = {}
         words = [*job.args, *(job.command or "").split(), *job.env.values()]

@@ -47,7 +47,7 @@ def missing_file(ledger: Ledger, node: str, tail: str) -> str | None:
         if not ledger.keepers[names.index(node)].has(name):
             return (
                 f"{name} is on {holder}, but not on {node}: nodes share files only at a barrier before the "
-                "first step. Have each node write its own (on LOCAL_RANK 0), or read it on the node that wrote it "
-                "and broadcast it"
+                "first step. Have each node write its own (on LOCAL_RANK 0), or read it on the node that "
+                "wrote it and broadcast it"
             )
     return None

@@ -1,17 +1,145 @@
-"""Builds the next save from what the nodes' looks have found."""
+"""Builds each save of an attempt from the last, and from what the nodes' files were at a moment."""
 
 from __future__ import annotations
 
 import fnmatch
+import time
 from dataclasses import replace
 from typing import Container, Sequence
 
-from ec2ddp.node.saves import checkpoints, plain_rule
+from ec2ddp.core.files.documents import read_listing
+from ec2ddp.node.saves import checkpoints, merging, plain_rule
 from ec2ddp.node.saves.checkpoints import Checkpoint
 from ec2ddp.node.saves.ledger import Ledger
-from ec2ddp.node.saves.manifests import File, Role, Save
+from ec2ddp.node.saves.manifests import File, Role, Save, shown
+from ec2ddp.node.saves.observing import Observer
 from ec2ddp.node.saves.places import ASIDE, is_within
 from ec2ddp.node.saves.watcher import Changed
+
+
+class SaveBuilder:
+    def __init__(self, ledger: Ledger, seen: Observer, start: Save) -> None:
+        self._ledger, self._seen, self._start = ledger, seen, start
+        self.last = start
+        self._checkpoint: Checkpoint | None = None
+        self._is_ignored = False
+        # Set where the last save must be taken again, though no file has changed.
+        self.is_amended = False
+
+    def check_start(self) -> None:
+        """Put right what the first steps show: that set-up was no checkpoint, or that the save was not read."""
+        start, last, seen = self._start, self.last, self._seen
+        if (
+            seen.bar.parameters
+            and self._checkpoint
+            and not self._checkpoint.step
+            and last.latest != last.path
+        ):
+            self.last = replace(start, number=last.number, files=last.files, deleted=last.deleted)
+            self._checkpoint, self.is_amended = None, True
+        if (
+            seen.seen & {"read", "unread"} == {"unread"}
+            and seen.bar.lowest_step >= 2
+            and not self._is_ignored
+        ):
+            self._is_ignored = True
+            self._ledger.each(lambda _, keeper: keeper.start_over())
+            kept = f" Save {start.count} is kept until it has passed step {start.step}." if start.step else ""
+            self._ledger.note(
+                f"warning: the script has begun to train without reading {shown(start.latest)}, so it starts "
+                f"over.{kept} Have it load that, or give its flag, as in --resume-args '--resume {{latest}}'."
+            )
+
+    def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
+        """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
+        ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
+        state = {file.name for file in new.files} if new else set()
+        files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
+        is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
+        fresh = stage(ledger, files, last, state, is_last, is_sure)
+        taken = {(file.name, file.writer) for file in fresh}
+        missed = [file for file in files if (file.name, file.node) not in taken]
+        if not is_last and any(file.name in state for file in missed):
+            return False
+        for file in missed:
+            ledger.note_once(
+                file.name, f"warning: node{file.node}: {shown(file.name)} could not be taken whole"
+            )
+        if is_sure and (contested := merging.contested(fresh)):
+            ledger.note_once(
+                "contested",
+                f"warning: the job wrote another {shown(contested[0])} on each of several nodes. The newest "
+                "counts, and the others go to replaced-checkpoint/. If each needs its own, give --per-node.",
+            )
+        save = self._with_files(self._with_checkpoint(new, fresh) if new else last, fresh)
+        if save != last or self.is_amended or any(seen.deleted):
+            save = replace(save, known_by="job") if is_sure and save.known_by == "guess" else save
+            by_node = [[file.name for file in fresh if file.writer == n] for n in range(len(seen.deleted))]
+            self.last = ledger.add(save, by_node, _dropped(save, [*last.files, *fresh]))
+        seen.forget(calls)
+        self.is_amended = False
+        return True
+
+    def _is_wanted(self, file: Changed, state: set[str], is_last: bool) -> bool:
+        if file.is_gone or file.name in state:
+            return not file.is_gone
+        if is_last:  # With no other disk to send them to, outputs are fetched from where they lie.
+            is_elsewhere = file.name.startswith("/") or is_within(file.name, self.last.path)
+            return is_elsewhere or bool(self._ledger.links.store_for_saves())
+        if file.name.startswith(ASIDE):  # A copy of those can wait, and a checkpoint cannot.
+            return not state
+        return file.is_log or file.is_complete is not False or not (file.is_open or self._seen.bar.has_failed)
+
+    def _with_checkpoint(self, new: Checkpoint, fresh: list[File]) -> Save:
+        before, last, seen = self._checkpoint, self.last, self._seen
+        # The plain rule may have taken the first files of this step's.
+        if is_more := bool(before and new.step and before.step == new.step):
+            new = new._replace(weights=[*(before.weights if before else ()), *new.weights])
+        self._checkpoint, step = new, new.step and new.step + seen.bar.offset
+        calls = [call for _, call in sorted(new.weights, key=lambda pair: -pair[0].age_s) if call]
+        is_behind = self._is_ignored and step < self._start.step
+        return replace(
+            last,
+            count=last.count + (not (is_more or is_behind)),
+            saved_at=time.time() - (time.monotonic() - seen.looked_at) - min(f.age_s for f in new.files),
+            latest=checkpoints.latest_of(new, last, fresh),
+            step=step,
+            fits={**last.fits, **{c.detail[len("fit ") :]: c.name for c in calls if c.detail[:3] == "fit"}},
+            groups=plain_rule.learn(last.groups, new.files, is_more),
+            known_by="writer" if calls else last.known_by,
+            has_weights=any(not file.is_text for file, _ in new.weights),
+            kind="behind" if is_behind else "whole",
+            work_folders=sorted({*last.work_folders, *seen.bar.work_folders}),
+        )
+
+    def _with_files(self, save: Save, fresh: list[File]) -> Save:
+        files = merging.merge(save.files, fresh, self._seen.deleted)
+        names, gone = {file.name for file in files}, {name for part in self._seen.deleted for name in part}
+        of_project = gone & read_listing(self._ledger.paths.deployed).keys() if gone else set()
+        has_latest = save.latest == "." or any(is_within(name, save.latest) for name in names)
+        deleted = sorted({*save.deleted, *of_project} - names)
+        return replace(save, files=files, deleted=deleted, latest=save.latest if has_latest else "")
+
+    def take_partly(self, is_last: bool = False) -> None:
+        """Store the outputs as they are, for `fetch` alone. A checkpoint that is under way can wait."""
+        last, ledger = self.last, self._ledger
+        files = [file for file in self._seen.files if not file.is_gone]
+        if not is_last:
+            files = [
+                f for f in files if f.is_log or not (is_within(f.name, last.path) or f.is_complete is False)
+            ]
+        if fresh := files and stage(ledger, files, last, (), False, False):
+            merged = merging.merge(last.files, fresh, [])
+            if [merged] != [save.files for save in ledger.agreed[:1]]:
+                ledger.add(replace(last, files=merged, kind="partial"))
+
+
+def _dropped(save: Save, files: list[File]) -> list[str]:
+    """What nodes delete from their disks, since another has. That is only what is surely the checkpoint."""
+    names = {file.name for file in save.files}
+    if not (save.path or save.known_by == "writer"):
+        return []
+    return [f.name for f in files if f.name not in names and (f.is_checkpoint or f.name.endswith("/"))]
 
 
 def stage(
@@ -52,18 +180,3 @@ def stage(
             facts = (file.node, is_own, found.link, role_of(file.name), file.is_log)
             staged.append(File(file.name, found.entry, found.chunks, *facts))
     return staged
-
-
-def with_checkpoint(last: Save, new: Checkpoint, fresh: Sequence[File], is_more_of_last: bool) -> Save:
-    """A save's account of its checkpoint, once it has a new one."""
-    calls = sorted((-file.age_s, call) for file, call in new.weights if call)
-    fits = {call.detail.split()[1]: call.name for _, call in calls if call.detail.startswith("fit ")}
-    return replace(
-        last,
-        count=last.count + (not is_more_of_last),
-        latest=checkpoints.latest_of(new, last, fresh),
-        fits={**last.fits, **fits},
-        groups=plain_rule.learn(last.groups, new.files, is_more_of_last),
-        known_by="writer" if calls else last.known_by,
-        has_weights=any(not file.is_text for file, _ in new.weights),
-    )

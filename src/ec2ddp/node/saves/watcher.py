@@ -10,7 +10,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Callable, Container, NamedTuple
 
-from ec2ddp.core.files.listing import Entry, Listing
+from ec2ddp.core.files.listing import Entry, Listing, signature
 from ec2ddp.node.saves.checkpoint_formats import is_complete, is_text
 
 SAMPLE_BYTES = 1024
@@ -84,8 +84,10 @@ class Watcher:
         files = {name: self._files[name] for name in names if name in self._files}
         if any(file.opened for file in files.values()) and (held := open_files()) is not None:
             for name, file in files.items():
-                if file.opened:
-                    _settle(file, os.path.realpath(self._path(name)) in held, now, is_at_step)
+                is_held = bool(file.opened) and os.path.realpath(self._path(name)) in held
+                # One that has changed again may have been open when it was listed.
+                if is_held or (file.opened and _entry_of(self._path(name)) == file.entry):
+                    _settle(file, is_held, now, is_at_step)
         self._looked = now
         # What has been deleted again still shows which nodes have been through a checkpoint.
         files.update({n: file for n, file in self._files.items() if file.writes and n not in listing})
@@ -125,6 +127,12 @@ class Watcher:
             file.writes = [at for at in file.writes if at > writes_before]
             if name not in self.saved and not file.writes and not file.opened:
                 del self._files[name]
+
+
+def _entry_of(path: str) -> Entry | None:
+    with contextlib.suppress(OSError):
+        return signature(os.lstat(path))
+    return None
 
 
 def _sample(descriptor: int, size: int) -> int:

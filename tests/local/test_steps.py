@@ -68,7 +68,8 @@ def test_logs_roll_back_with_the_save_and_their_tails_are_fetched(one_node):
     job = """
         print("found", load("last.pkl"), os.path.exists("rows.csv") and open("rows.csv").read(), os.listdir())
         if is_first():
-            steps(7), print("kept", file=open("rows.csv", "a"), end=""), save("last.pkl", 7), steps_until_saved(1)
+            steps(7), print("kept", file=open("rows.csv", "a"), end="")
+            save("last.pkl", 7), steps_until_saved(1)
             steps(3), print(" undone", file=open("rows.csv", "a"), end=""), os.mkdir("step-10")
             open("echo.py", "w").write("spoilt"), steps(1)
             os._exit(3)

@@ -141,9 +141,8 @@ def _goodput(run: RunInfo) -> list[str]:
     }
     lost = [f"{format_duration(s)}{usd.get(kind, '')} to {_LOST_TO[kind]}" for kind, s in run.lost_s.items()]
     steps = f" {count(run.lost_steps, 'step')} had to be taken again." if run.lost_steps else ""
-    return [
-        f"{count(run.attempts, 'attempt')}, with a goodput of {run.goodput:.0%}. It lost {', '.join(lost)}.{steps}"
-    ]
+    share = f"{count(run.attempts, 'attempt')}, with a goodput of {run.goodput:.0%}"
+    return [f"{share}. It lost {', '.join(lost)}.{steps}"]
 
 
 def _store_problem(run: RunInfo) -> list[str]:

@@ -50,10 +50,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
             probe.safely(probe.before_move)
     elif event == "shutil.rmtree":
         probe.tell("removed", path)
-    elif args[2] & os.O_APPEND:
-        probe.tell("appends", path)
-    elif not path.startswith(probe.work):  # There the runner sees it for itself.
-        probe.tell("opened", path)
+    else:
+        probe.tell_opened("appends" if args[2] & os.O_APPEND else "opened", path)
 
 
 def _wrap(owner: Any, name: str, before: Before, after: After | None = None) -> None:

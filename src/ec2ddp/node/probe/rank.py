@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 POLL_S = 0.001
 # A job that never steps would otherwise pay for every barrier of its life.
 MAX_SHARED_BARRIERS = 100
+MAX_OPENED_IN_A_STEP = 100
 
 
 class Probe:
@@ -29,7 +30,8 @@ class Probe:
         """Start anew, as a forked child must."""
         self._page: memoryview[float] | None = None
         self._attempt: dict[str, Any] | None = None
-        self.steps = self._barriers = 0
+        self.steps = self._barriers = self._opened = 0
+        self._appended: set[str] = set()
         self._stepped: set[int] = set()
         self.writers: set[object] = set()
         self._has_own_steps = self.is_paused = False
@@ -81,6 +83,18 @@ class Probe:
         except (OSError, ValueError):
             pass
 
+    def tell_opened(self, kind: str, path: str) -> None:
+        """Report a file that is opened for writing, within limits that keep a flood of them cheap."""
+        is_seen = path.startswith(self.work)  # The runner finds those by itself, but not their exact steps.
+        if (kind == "appends" and path in self._appended) or (
+            is_seen and self._opened >= MAX_OPENED_IN_A_STEP
+        ):
+            return
+        self._opened += is_seen
+        if kind == "appends" and is_seen:
+            self._appended.add(path)
+        self.tell(kind, path)
+
     def own_step(self) -> None:
         """Count a step that the job names itself. From then on its optimizers count for nothing."""
         if not self._has_own_steps and self.steps:
@@ -113,6 +127,7 @@ class Probe:
             done, page[at.TOTAL] = ask()
             page[at.OFFSET] = done - self.steps
         page[at.STEPS] = self.steps = number
+        self._opened = 0
         if page[at.WRITERS]:
             self.writers.discard("failed")
             self.count_writers()

@@ -48,7 +48,10 @@ trap : TERM INT HUP USR1 USR2
 echo "start $rank $$" >{hooks}/events
 exec >{hooks}/"$rank" 2>&1
 unset PYTHON_EXEC
-case :$PYTHONPATH: in *:{site}:*) ;; *) export PYTHONPATH={site}${{PYTHONPATH:+:$PYTHONPATH}}:{library} ;; esac
+case :$PYTHONPATH: in
+  *:{site}:*) ;;
+  *) export PYTHONPATH={site}${{PYTHONPATH:+:$PYTHONPATH}}:{library} ;;
+esac
 python={python}
 {wrapper}"${{EC2DDP_LAUNCHER_PYTHON:-$python}}" "$@"
 status=$?

@@ -1,7 +1,7 @@
 """The head's view of all ranks, and the bar with which it has them stand before one step.
 
-The bar adds no collective. Each node first keeps its ranks from their next step, whichever that is. The bar then
-moves to the highest of those.
+The bar adds no collective. Each node first keeps its ranks from their next step, whichever that is.
+The bar then moves to the highest of those.
 """
 
 from __future__ import annotations

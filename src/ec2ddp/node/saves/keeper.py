@@ -26,12 +26,14 @@ from ec2ddp.node.saves.merging import is_deleted
 from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
-from ec2ddp.node.saves.scanning import Scanner, walk
+from ec2ddp.node.saves.scanning import MAX_OPENED, Scanner, walk
 from ec2ddp.node.saves.staging import Stager, Taken
 from ec2ddp.node.saves.watcher import Changed, Watcher
 
 # A rank that renames a folder by itself, as rank 0 has, does so within this time.
 OWN_MOVE_S = 2
+# A file's time is that of the kernel's last tick.
+FILE_TICK_S = 0.01
 
 
 # At the bar, once an attempt's ranks have gone, and once the run's have.
@@ -94,6 +96,7 @@ class Keeper:
         self._looked: dict[str, Changed] = {}
         self._looked_at = 0.0
         self._gone: list[str] = []
+        self._opened_in: dict[str, int] = {}
         self._folders: set[str] = set()
         self._moves: list[tuple[float, Event]] = []
         self._own_moves: set[tuple[str, str]] = set()
@@ -142,7 +145,7 @@ class Keeper:
             return []
         restore.take_initial_checkpoint(self._paths, self._plan)
         walk(places.path(places.checkpoint), places.checkpoint, self._listing)
-        self._looked = {file.name: file for file in self._watcher.look(self._listing, set, lambda _: 0)}
+        self._looked = {file.name: file for file in self._watcher.look(self._listing, set, lambda *_: 0)}
         return list(self._looked.values())
 
     def lay_out(self, save: Save, attempt: int) -> str | None:
@@ -213,6 +216,8 @@ class Keeper:
                 self._plan.node_rank,
             )
             self._scanner.notice(event)
+            if event.kind in ("opened", "writing", "renamed"):
+                self._opened_in[event.detail or event.name] = event.step
             if event.kind == "appends":
                 self._logs.add(event.name)
             elif event.kind in ("removed", "moved") and self._scanner.is_walked(event.name):
@@ -236,7 +241,7 @@ class Keeper:
                     {**outputs.written_through_links(self._paths), **self._scanner.named_outputs()}
                 )
             look = self._watcher.look(
-                self._listing, self._open_anywhere, self.probes.step_finder(), moment == "step"
+                self._listing, self._open_anywhere, self._step_finder(), moment == "step"
             )
             self._looked = {file.name: file for file in look}
             self._folders.update(name for name in self._looked if name.endswith("/"))
@@ -244,6 +249,16 @@ class Keeper:
             self._gone = [name for name in gone if self._places.is_mine(name)]
             self._stager.read_small(look if moment == "step" else ())
             return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
+
+    def _step_finder(self) -> Callable[[str, float], int]:
+        """A function that gives the step in which a file was written. Its time alone leaves a few open."""
+        step_at = self.probes.step_finder()
+
+        def step_of(name: str, when: float) -> int:
+            latest, told = step_at(when + FILE_TICK_S), self._opened_in.get(name, -1)
+            return told if step_at(when - FILE_TICK_S) - 1 <= told <= latest else latest
+
+        return step_of
 
     def _carry(self, move: Event, at: float, moment: Moment | None) -> bool:
         """Rename here what another node has, as a shared disk would. Returns whether that is settled."""
@@ -257,14 +272,14 @@ class Keeper:
             walk(places.path(move.name), move.name, found)
         if found and not moment and time.monotonic() - at < OWN_MOVE_S:
             return False
-        step_at, held = self.probes.step_finder(), self._open_anywhere() if found else None
+        step_of, held = self._step_finder(), self._open_anywhere() if found else None
         for name, entry in sorted(found.items(), reverse=True):
             path = places.path(name)
             with contextlib.suppress(OSError):
                 if name.endswith("/"):
                     os.rmdir(path) if moment else None
                 # Later files are the next checkpoint's, on their way to the same folder.
-                elif step_at(entry.modified_ns / 1e9) <= move.step and os.path.realpath(path) not in (
+                elif step_of(name, entry.modified_ns / 1e9) <= move.step and os.path.realpath(path) not in (
                     held or ()
                 ):
                     move_file(path, places.path(move.detail + name[len(move.name) :]))
@@ -278,17 +293,18 @@ class Keeper:
         finally:
             self.probes.hold(BAR_S)
 
-    def agree(self, save: Save, kept: list[int], taken: list[str], deleted: list[str]) -> None:
+    def agree(self, save: Save, kept: list[int], taken: list[str] | None, deleted: list[str]) -> None:
         """Record a save. It has `taken` these of the node's files, and the job has `deleted` those."""
         self.node_store.add(save, kept)
-        if save.kind == "partial" or not self._is_laid_out:
+        if taken is None:
             return
         with self._lock:
             self._save, gone = save, set(deleted)
             stale = self._remove([n for n in self._listing if is_deleted(n, gone)] if gone else [], save)
             entries = {name: self._looked[name].entry for name in taken}
             self._watcher.agree(entries, [*self._gone, *stale], self._looked_at)
-            self._folders, self._own_moves = self._folders - gone, set()
+            self._folders, self._own_moves = self._folders - {*gone, *self._gone}, set()
+            self._opened_in = dict(list(self._opened_in.items())[-MAX_OPENED:])
 
     def _remove(self, names: list[str], save: Save) -> list[str]:
         """Delete what another node has of the checkpoint, unless the job has since written it again."""

@@ -72,7 +72,7 @@ class Ledger:
         self._due.set()
 
     def _tell(self, save: Save, kept: list[int], taken: Sequence[list[str]], deleted: list[str]) -> None:
-        self.each(lambda rank, keeper: keeper.agree(save, kept, taken[rank] if taken else [], deleted))
+        self.each(lambda rank, keeper: keeper.agree(save, kept, taken[rank] if taken else None, deleted))
 
     def _keep_committing(self) -> None:
         # Also now and then, for the store may be a new one.

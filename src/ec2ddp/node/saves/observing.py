@@ -1,4 +1,4 @@
-"""What the head knows of one attempt: how its ranks stand, what they have reported, and their changed files."""
+"""What the head knows of an attempt: how its ranks stand, what they report, and their changed files."""
 
 from __future__ import annotations
 

@@ -22,8 +22,6 @@ TICK_S = 1
 BAR_S, BARRIER_S = 10, 3600
 # A rank that has died may have left a checkpoint half written, and its job fails within this time.
 REMEMBER_S = 5
-# A file's time is that of the kernel's last tick.
-TICK_OF_FILES_S = 0.005
 MEAN_OF_STEPS = 200
 MAX_EVENTS = 100_000
 
@@ -194,7 +192,7 @@ class Probes:
         steps = int(page[at.STEPS]) if page else 0
 
         def step_at(when: float) -> int:
-            if not (page and steps) or (when := when + TICK_OF_FILES_S) < page[at.FIRST_STEP_AT]:
+            if not (page and steps) or when < page[at.FIRST_STEP_AT]:
                 return 0
             first = max(1, steps - at.RING + MEAN_OF_STEPS)
             return max(first, first - 1 + bisect.bisect(_Times(page, first), when))

@@ -19,7 +19,7 @@ from ec2ddp.core.files.copying import (
     room_in,
 )
 from ec2ddp.core.files.documents import read_listing, write_json
-from ec2ddp.core.files.listing import Listing, changed, list_path, signature, total_size
+from ec2ddp.core.files.listing import Listing, changed, digest_of, list_path, signature, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.runs import format1, workspace
@@ -70,6 +70,7 @@ def lay_out(
         file, path, is_copy = wanted.get(name), places.path(name), copies.get(name) == entry
         own = mine[name] if name in mine and mine[name].entry == entry else None
         is_right = file and (own.content == file.content if own else file.entry == entry)
+        is_right = is_right and not (file and file.is_log and name not in not_jobs and _differs(path, file))
         is_output = not (file and file.is_checkpoint)
         if (
             name.startswith(ASIDE)
@@ -107,6 +108,13 @@ def _set_aside(places: Places, name: str, folder: str) -> None:
     above = os.path.dirname(places.checkpoint) or "."
     within = os.path.relpath(name, above) if is_within(name, places.checkpoint) else fetched_name(name, "")
     move_file(places.path(name), f"{folder}/{within}")
+
+
+def _differs(path: str, file: File) -> bool:
+    """Compare contents, since a write to a mapped file may leave its time alone."""
+    with contextlib.suppress(OSError), open(path, "rb") as source:
+        return any(digest_of(source, chunk.size).hexdigest() != chunk.hash for chunk in file.chunks)
+    return False
 
 
 def _is_cut_short(path: str) -> bool:

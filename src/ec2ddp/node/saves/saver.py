@@ -103,9 +103,7 @@ class Saver:
             seen.look(None)
         is_by_clock = seen.has_changes and now - self._saved_at >= every_s
         # A job that has failed is about to end, and `finish` will look.
-        if bar.has_failed or not (
-            is_moved or is_by_clock or builder.is_amended or seen.may_have_checkpoint(builder.last)
-        ):
+        if bar.has_failed or not (is_moved or is_by_clock or seen.may_have_checkpoint(builder.last)):
             bar.lift()
             return None
         if not is_allowed:
@@ -210,7 +208,7 @@ class Saver:
         return None
 
     def finish(self, ending: str | None, blamed: str | None) -> bool:
-        """Take an attempt's last save, unless a node is gone and `ending` is None. Returns if there is any."""
+        """Take the last save, unless a node is gone and `ending` is None. Returns whether there is any."""
         self._halted.set()
         seen, builder, has_succeeded = self._seen, self._builder, ending == "succeeded"
         if ending and self._was_launched:

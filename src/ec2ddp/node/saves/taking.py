@@ -14,6 +14,7 @@ from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import File, Role, Save, shown
 from ec2ddp.node.saves.observing import Observer
 from ec2ddp.node.saves.places import ASIDE, is_within
+from ec2ddp.node.saves.plain_rule import pattern_of
 from ec2ddp.node.saves.watcher import Changed
 
 
@@ -23,11 +24,10 @@ class SaveBuilder:
         self.last = start
         self._checkpoint: Checkpoint | None = None
         self._is_ignored = False
-        # Set where the last save must be taken again, though no file has changed.
-        self.is_amended = False
+        self._patterns = {pattern_of(file.name) for file in start.checkpoint}
 
     def check_start(self) -> None:
-        """Put right what the first steps show: that set-up was no checkpoint, or that the save was not read."""
+        """Act on what the first steps show: that set-up was no checkpoint, or the save was not read."""
         start, last, seen = self._start, self.last, self._seen
         if (
             seen.bar.parameters
@@ -35,8 +35,8 @@ class SaveBuilder:
             and not self._checkpoint.step
             and last.latest != last.path
         ):
-            self.last = replace(start, number=last.number, files=last.files, deleted=last.deleted)
-            self._checkpoint, self.is_amended = None, True
+            self.last = self._ledger.add(replace(start, files=last.files, deleted=last.deleted))
+            self._checkpoint = None
         if (
             seen.seen & {"read", "unread"} == {"unread"}
             and seen.bar.lowest_step >= 2
@@ -53,6 +53,11 @@ class SaveBuilder:
     def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
         """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
+        if new and "torch" in seen.seen and not (last.path or seen.bar.highest_step or is_last):
+            # Its first step may be yet to come. What it writes only once until then is set-up.
+            patterns = {pattern_of(file.name) for file, _ in new.weights}
+            is_again = patterns & self._patterns or any(file.writes[1:] for file, _ in new.weights)
+            new, self._patterns = new if is_again else None, self._patterns | patterns
         state = {file.name for file in new.files} if new else set()
         files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
         is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
@@ -72,12 +77,11 @@ class SaveBuilder:
                 "counts, and the others go to replaced-checkpoint/. If each needs its own, give --per-node.",
             )
         save = self._with_files(self._with_checkpoint(new, fresh) if new else last, fresh)
-        if save != last or self.is_amended or any(seen.deleted):
+        if save != last or any(seen.deleted):
             save = replace(save, known_by="job") if is_sure and save.known_by == "guess" else save
             by_node = [[file.name for file in fresh if file.writer == n] for n in range(len(seen.deleted))]
             self.last = ledger.add(save, by_node, _dropped(save, [*last.files, *fresh]))
         seen.forget(calls)
-        self.is_amended = False
         return True
 
     def _is_wanted(self, file: Changed, state: set[str], is_last: bool) -> bool:

@@ -69,7 +69,7 @@ class Watcher:
         self,
         listing: Listing,
         open_files: Callable[[], Container[str] | None],
-        step_at: Callable[[float], int],
+        step_of: Callable[[str, float], int],
         is_at_step: bool = False,
     ) -> list[Changed]:
         """The files that the next save must take. `open_files` gives None once a rank has failed."""
@@ -80,7 +80,7 @@ class Watcher:
         ]
         for name in names:
             with contextlib.suppress(OSError):  # Gone again.
-                self._notice(name, listing[name], gap_s, step_at)
+                self._notice(name, listing[name], gap_s, step_of)
         files = {name: self._files[name] for name in names if name in self._files}
         if any(file.opened for file in files.values()) and (held := open_files()) is not None:
             for name, file in files.items():
@@ -93,7 +93,7 @@ class Watcher:
         files.update({n: file for n, file in self._files.items() if file.writes and n not in listing})
         return [_report(name, file, now, name not in listing) for name, file in files.items()]
 
-    def _notice(self, name: str, entry: Entry, gap_s: float, step_at: Callable[[float], int]) -> None:
+    def _notice(self, name: str, entry: Entry, gap_s: float, step_of: Callable[[str, float], int]) -> None:
         before = self.saved.get(name)
         file = self._files.get(name) or _History(before or Entry(0, 0, 0), was_closed=bool(before))
         if file.entry == entry:
@@ -114,7 +114,7 @@ class Watcher:
         age_s = min(max(0, time.time() - entry.modified_ns / 1e9), gap_s)
         changed = time.monotonic() - age_s
         file.streak = file.streak + 1 if changed - file.changed < max(RESTLESS_GAP_S, 1.5 * gap_s) else 1
-        file.entry, file.changed, file.step = entry, changed, step_at(time.time() - age_s)
+        file.entry, file.changed, file.step = entry, changed, step_of(name, time.time() - age_s)
         file.opened = None if name.endswith("/") else file.opened or changed
         self._files[name] = file
 

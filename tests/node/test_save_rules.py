@@ -7,13 +7,10 @@ import pytest
 
 from ec2ddp.core.files.listing import Entry
 from ec2ddp.node.saves import blobs, checkpoints, plain_rule
-from ec2ddp.node.saves.checkpoints import JobSigns
 from ec2ddp.node.saves.manifests import Chunk, File, Save, worth_keeping
 from ec2ddp.node.saves.merging import merge
 from ec2ddp.node.saves.probes import Event
 from ec2ddp.node.saves.watcher import Changed
-
-TRAINING = JobSigns(has_torch=True, has_optimizer=True, has_steps=True, parameters=100)
 
 
 def changed(name, *ages, node=0, size=1000, step=5, **facts):
@@ -79,22 +76,22 @@ def test_a_group_keeps_what_it_has_had_every_time():
 
 
 @pytest.mark.parametrize(
-    ("files", "last", "signs", "weights"),
+    ("files", "last", "parameters", "weights"),
     [
-        ([changed("logs/wandb/config.pt")], {}, {}, ["logs/wandb/config.pt"]),
-        ([changed("tokenizer.bin", step=0)], {}, {}, None),
-        ([changed("tokenizer.json", step=0)], {}, {"has_optimizer": False, "has_steps": False}, None),
-        ([changed("state.json")], {}, {}, ["state.json"]),
-        ([changed("state.json")], {"has_weights": True}, {}, None),
-        ([changed("metrics.csv")], {}, {"parameters": 10**6}, None),
-        ([changed("state.json")], {"path": "state.json"}, {"parameters": 10**6}, ["state.json"]),
-        ([changed("events.bin", is_log=True)], {}, {}, None),
-        ([changed("sample.png")], {"known_by": "writer"}, {}, None),
-        ([changed("a-1.pkl", step=3), changed("a-2.pkl", step=4)], {}, {}, ["a-2.pkl"]),
+        ([changed("logs/wandb/config.pt")], {}, 100, ["logs/wandb/config.pt"]),
+        ([changed("tokenizer.bin", step=0)], {}, 100, None),
+        ([changed("last.bin", step=0)], {}, None, ["last.bin"]),
+        ([changed("state.json")], {}, 100, ["state.json"]),
+        ([changed("state.json")], {"has_weights": True}, 100, None),
+        ([changed("metrics.csv")], {}, 10**6, None),
+        ([changed("state.json")], {"path": "state.json"}, 10**6, ["state.json"]),
+        ([changed("events.bin", is_log=True)], {}, 100, None),
+        ([changed("sample.png")], {"known_by": "writer"}, 100, None),
+        ([changed("a-1.pkl", step=3), changed("a-2.pkl", step=4)], {}, 100, ["a-2.pkl"]),
     ],
 )
-def test_what_is_a_checkpoint(files, last, signs, weights):
-    found = checkpoints.recognise(files, [], Save("run", **last), TRAINING._replace(**signs))
+def test_what_is_a_checkpoint(files, last, parameters, weights):
+    found = checkpoints.recognise(files, [], Save("run", **last), parameters)
     assert (found and [file.name for file, _ in found.weights]) == weights
 
 
@@ -119,7 +116,7 @@ def test_what_latest_stands_for(written, before, latest):
     last = Save(
         "run", count=len(before), files=[saved(name, role="state") for name in before], latest="out/s4"
     )
-    new = checkpoints.recognise(files, wrote, last, TRAINING)
+    new = checkpoints.recognise(files, wrote, last, 100)
     assert checkpoints.latest_of(new, last, [saved(file.name) for file in files]) == latest
 
 

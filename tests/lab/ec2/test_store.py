@@ -6,14 +6,14 @@ import time
 
 from tests.lab.ec2.clusters import changes, requests, shrink_disk, status, up, work
 from tests.lab.harness import wait_until
-from tests.reading import assert_refused, copy_jobs, read_until
+from tests.reading import copy_jobs, read_until
 
 ROOT = "/home/ubuntu/ec2ddp"
 EXACT = ["exact.py", "--launcher", "direct", "--checkpoint", "ckpt"]
 DROP = "table ip f { chain c { type filter hook input priority 0; %s; }; }"
 WHEN_TOLD = """
 import os, time
-open("early.bin", "w")
+open("early.bin", "w").write("early")
 while not os.path.exists("/tmp/go"):
     time.sleep(0.2)
 open("model.bin", "wb").write(bytes(%d))
@@ -92,17 +92,16 @@ def test_a_new_bastion_gets_what_the_old_one_had(lab):
     assert fetched(lab) == ["early.bin", "model.bin"]
 
 
-def test_a_copy_that_was_cut_short_says_so(lab):
+def test_a_run_whose_last_save_is_cut_short_has_not_succeeded(lab):
     hosts = up(lab, "--spot")
     run_id = start(lab, WHEN_TOLD % 100_000_000)
+    wait_until(lambda: status(lab)["runs"][0]["saves"])
     hosts["node0"].shape(8)
     hosts["node0"].run("touch /tmp/go")
-    state = stored(hosts["bastion"], run_id, "state.json")
-    wait_until(lambda: state.exists() and "succeeded" in state.read_text())
-    wait_until(stored(hosts["bastion"], run_id, "work/early.bin").exists)
+    wait_until(lambda: list(hosts["bastion"].path(f"{ROOT}/saves/{run_id}/blobs").glob(".*")))
     hosts["node0"].vanish()
-    assert_refused(lab.ec2ddp("fetch", check=False), 1, "has not been finished")
-    assert fetched(lab) == ["early.bin"]
+    lab.ec2ddp("fetch")
+    assert (status(lab)["runs"][0]["state"], fetched(lab)) == ("interrupted", ["early.bin"])
 
 
 def test_a_stopped_cluster_is_read_without_starting_a_node(lab):

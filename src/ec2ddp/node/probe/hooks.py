@@ -125,7 +125,7 @@ def _torch_save(module: Any) -> None:
         is_whole = isinstance(state, dict) and any(map(is_optimizer, state.values()))
         return arguments["f"], "whole" if is_whole else "part" if is_optimizer(state) else ""
 
-    probe.tell("torch")
+    probe.tell("torch", "", str(os.getpid()))
     _writer(module, "save", target)
 
 
@@ -269,6 +269,8 @@ class Finder:
     """Lets the other finders find a module, and attaches to it once it has run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name == "torch.distributed.run":  # That a launcher has PyTorch says nothing of the job.
+            probe.tell("launcher", "", str(os.getpid()))
         if name not in _ATTACH:
             return None
         others = [one for one in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(one, "find_spec")]

@@ -148,11 +148,12 @@ class Workload:
             ]
 
     @property
-    def ended_well(self) -> bool:
-        """Whether all ranks have ended with status 0, as a job does that has saved on request."""
+    def worst_status(self) -> int | None:
+        """The highest of the ranks' exit statuses, or None while one runs."""
         ranks = [status for rank, status, _ in self._exits if rank is not None]
         statuses = ranks or [status for _, status, _ in self._exits]
-        return bool(statuses) and not any(statuses) and not self._hooked_pids
+        is_running = self._hooked_pids or any(rank is not None for rank, _ in list(self._started.values()))
+        return None if is_running else max(statuses, default=None)
 
     def rank_processes(self) -> list[tuple[int | None, int]]:
         """Each rank and its process. Those that do not know their number come in order."""

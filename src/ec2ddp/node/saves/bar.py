@@ -150,4 +150,9 @@ class Bar:
 
     @property
     def ended_well(self) -> bool:
-        return all(pulse.ended_well for pulse in self._pulses)
+        return all(pulse.worst_status == 0 for pulse in self._pulses)
+
+    @property
+    def ended_by_itself(self) -> bool:
+        """Whether all ranks have ended, and none by a signal."""
+        return all(pulse.worst_status in range(128) for pulse in self._pulses)

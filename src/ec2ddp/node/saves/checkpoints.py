@@ -17,13 +17,6 @@ FEW_PARAMETERS = 8192
 _NAMED = ("fit", "named")
 
 
-class JobSigns(NamedTuple):
-    has_torch: bool
-    has_optimizer: bool
-    has_steps: bool
-    parameters: int
-
-
 class Checkpoint(NamedTuple):
     # The files that hold the state, each with the call that wrote it where the probe saw one.
     weights: list[tuple[Changed, Event | None]]
@@ -47,20 +40,18 @@ def after_rename(wrote: Sequence[Event], rename: Event) -> list[Event]:
 
 
 def recognise(
-    files: Sequence[Changed], wrote: Sequence[Event], last: Save, job: JobSigns
+    files: Sequence[Changed], wrote: Sequence[Event], last: Save, parameters: int | None
 ) -> Checkpoint | None:
-    """The newest checkpoint among the files in scope, if there is one."""
+    """The newest checkpoint among the files in scope. `parameters` is None for a job with no optimizer."""
     fresh = [file for file in files if file.writes and not (file.is_log or file.is_gone)]
     calls = {event.name: event for event in wrote}
     pairs = [(file, _call(file, calls)) for file in fresh]
     # What is written before the first step is set-up, unless --checkpoint names that very file.
-    pairs = [
-        (f, call) for f, call in pairs if (call or f).step or not job.has_optimizer or f.name == last.path
-    ]
+    pairs = [(f, call) for f, call in pairs if (call or f).step or parameters is None or f.name == last.path]
     weights = [(file, call) for file, call in pairs if call or file.name == last.path]
     # A writer's file may have got another name out of the probe's sight.
     if not weights and (last.known_by != "writer" or any(in_scope(name, last.path) for name in calls)):
-        weights = [(file, None) for file in _by_content([file for file, _ in pairs], last, job)]
+        weights = [(file, None) for file in _by_content([file for file, _ in pairs], last, parameters)]
     if not weights:
         return None
     step = max((call or file).step for file, call in weights)
@@ -74,14 +65,13 @@ def _call(file: Changed, calls: dict[str, Event]) -> Event | None:
     return next((calls[name] for name in names if name in calls), None)
 
 
-def _by_content(files: list[Changed], last: Save, job: JobSigns) -> list[Changed]:
+def _by_content(files: list[Changed], last: Save, parameters: int | None) -> list[Changed]:
     """Find the state among files whose writer the probe does not know."""
     found = [file for file in files if not file.is_text]
-    is_set_up = job.has_torch and not job.has_steps
-    if not found and not (is_set_up or last.has_weights):
+    if not found and not last.has_weights:
         found = [file for file in files if not file.is_restless] or files
     size = sum(file.entry.size for file in found)
-    return found if max(8 * size, FEW_PARAMETERS) >= job.parameters else []
+    return found if max(8 * size, FEW_PARAMETERS) >= (parameters or 0) else []
 
 
 def latest_of(new: Checkpoint, last: Save, fresh: Sequence[File]) -> str:

@@ -46,8 +46,7 @@ class Pulse(NamedTuple):
     # What the run's step is ahead of a rank's own count.
     offset: int
     has_failed: bool
-    # Whether every process on the node has ended with status 0.
-    ended_well: bool
+    worst_status: int | None
     work: str
 
 
@@ -63,7 +62,7 @@ class Look(NamedTuple):
 
 class JobProcesses(Protocol):
     @property
-    def ended_well(self) -> bool: ...
+    def worst_status(self) -> int | None: ...
 
     @property
     def has_failed(self) -> bool: ...
@@ -220,13 +219,13 @@ class Keeper:
                 self._opened_in[event.detail or event.name] = event.step
             if event.kind == "appends":
                 self._logs.add(event.name)
-            elif event.kind in ("removed", "moved") and self._scanner.is_walked(event.name):
+            elif event.kind in ("removed", "moved"):
                 self._folders.add(f"{event.name}/")
                 self._own_moves.add((event.name, event.detail))
             told += [] if event.kind in ("opened", "appends", "writing", "removed") else [event]
         offset = self._steps.offset(self.probes.progress())
         return Pulse(
-            ranks, told, offset, self._workload.has_failed, self._workload.ended_well, self._real_work
+            ranks, told, offset, self._workload.has_failed, self._workload.worst_status, self._real_work
         )
 
     def look(self, moves: list[Event], moment: Moment | None) -> Look:
@@ -246,9 +245,12 @@ class Keeper:
             self._looked = {file.name: file for file in look}
             self._folders.update(name for name in self._looked if name.endswith("/"))
             gone = (self._watcher.saved.keys() | self._folders) - self._listing.keys()
-            self._gone = [name for name in gone if self._places.is_mine(name)]
+            self._gone = [name for name in gone if self._places.is_mine(name) and not self._is_folder(name)]
             self._stager.read_small(look if moment == "step" else ())
             return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
+
+    def _is_folder(self, name: str) -> bool:
+        return name.endswith("/") and os.path.isdir(self._places.path(name))
 
     def _step_finder(self) -> Callable[[str, float], int]:
         """A function that gives the step in which a file was written. Its time alone leaves a few open."""
@@ -262,16 +264,12 @@ class Keeper:
 
     def _carry(self, move: Event, at: float, moment: Moment | None) -> bool:
         """Rename here what another node has, as a shared disk would. Returns whether that is settled."""
-        places = self._places
-        found: Listing = {}
-        if (
-            (move.name, move.detail) not in self._own_moves
-            and places.is_mine(move.name)
-            and self._scanner.is_walked(move.name)
-        ):
-            walk(places.path(move.name), move.name, found)
+        places, is_own = self._places, (move.name, move.detail) in self._own_moves
+        listing = self._scanner.scan() if not is_own and self._is_folder(f"{move.name}/") else {}
+        found = {name: entry for name, entry in listing.items() if is_within(name, move.name)}
         if found and not moment and time.monotonic() - at < OWN_MOVE_S:
             return False
+        self._scanner.notice(move)
         step_of, held = self._step_finder(), self._open_anywhere() if found else None
         for name, entry in sorted(found.items(), reverse=True):
             path = places.path(name)

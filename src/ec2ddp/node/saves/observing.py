@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ec2ddp.node.saves import checkpoints
 from ec2ddp.node.saves.bar import Bar
-from ec2ddp.node.saves.checkpoints import Checkpoint, JobSigns, in_scope
+from ec2ddp.node.saves.checkpoints import Checkpoint, in_scope
 from ec2ddp.node.saves.keeper import Moment
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import Save, shown
@@ -23,6 +23,8 @@ class Observer:
         # The calls that have written a checkpoint since the last save, and the other kinds of event so far.
         self.wrote: list[Event] = []
         self.seen: set[str] = set()
+        # By node and pid, the processes that have imported PyTorch, and so may yet take a step.
+        self.with_torch: set[tuple[int, str]] = set()
         self._moves: list[Event] = []
         self._is_moving = False
         # The last look: what it found, when, at which step of the slowest rank, and at what cost.
@@ -45,6 +47,10 @@ class Observer:
             self._ledger.note_once(
                 "probe", f"warning: the job goes on without a part of the probe: {event.detail}"
             )
+        elif event.kind == "torch":
+            self.with_torch.add((event.node, event.detail))
+        elif event.kind == "launcher":
+            self.with_torch.discard((event.node, event.detail))
         elif event.kind == "resumed":
             self._ledger.note_once(f"resumed {event.name}", f"the trainer goes on from {shown(event.name)}")
         elif event.kind != "unread" or not event.node:  # Other nodes may get the state from rank 0.
@@ -79,8 +85,12 @@ class Observer:
         """The new checkpoint among these files, or else among all."""
         bar = self.bar
         has_optimizer = bool(bar.parameters or bar.highest_step or self._start.step)
-        signs = JobSigns("torch" in self.seen, has_optimizer, bool(bar.highest_step), bar.parameters)
-        return checkpoints.recognise(self.scope if files is None else files, self.wrote, last, signs)
+        return checkpoints.recognise(
+            self.scope if files is None else files,
+            self.wrote,
+            last,
+            bar.parameters if has_optimizer else None,
+        )
 
     def may_have_checkpoint(self, last: Save) -> bool:
         """Whether a save is due now. A job may write some checkpoints with calls that the probe misses."""

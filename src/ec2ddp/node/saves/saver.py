@@ -172,7 +172,7 @@ class Saver:
         whole = {event.name for event in seen.wrote if event.detail.startswith(("whole", "fit"))}
         since = [file for file in scope if file.step >= seen.step or not has_steps]
         found = plain_rule.last_round(since, last.groups, whole, has_steps, failed)
-        if not self._is_vouched_for(new, failed is not None):
+        if not self._is_vouched_for(new, failed):
             if found.doubt:
                 return found.doubt
             # What was written after the last step may be the start of the next checkpoint.
@@ -189,13 +189,15 @@ class Saver:
             )
         return self._save(new if has_steps or not found.files else seen.checkpoint(last, found.files))
 
-    def _is_vouched_for(self, new: Checkpoint | None, has_ended: bool) -> bool:
+    def _is_vouched_for(self, new: Checkpoint | None, failed: set[int] | None) -> bool:
         """Whether the job itself shows that no part of its checkpoint is yet to come."""
         last, names = self._builder.last, [file.name for file in self._seen.scope]
+        if self._bar.ended_well or (failed == set() and self._bar.ended_by_itself):  # It was asked to stop.
+            return True
         if names == [last.path]:  # One file is all there is, unless each node has its own.
-            return not self._plan.job.per_node or (has_ended and not last.groups) or self._bar.ended_well
+            return not self._plan.job.per_node or (failed is not None and not last.groups)
         is_of_fit = new and all(call and call.detail.startswith("fit") for _, call in new.weights)
-        return self._bar.ended_well or bool(is_of_fit and self._bar.have_all_written(self._seen.wrote))
+        return bool(is_of_fit and self._bar.have_all_written(self._seen.wrote))
 
     def _save(self, new: Checkpoint | None) -> str | None:
         began = time.monotonic()

@@ -65,8 +65,10 @@ class Stager:
                 size > disk_bytes and name not in copied
             ):  # It is mostly holes, and hashing those could take days.
                 continue
-            if name in copied or name in self._before:
-                is_copied = not is_last or file.is_log or name.startswith("/") or size <= SMALL_BYTES
+            if is_last and not (name.startswith("/") or size <= SMALL_BYTES):
+                is_copied = file.is_log and name in self._before
+            elif name in copied or name in self._before:
+                is_copied = True
             else:
                 is_copied = (allowance := allowance - size) >= 0
             is_copied = is_copied and (room := room - size) >= 0 if size else True

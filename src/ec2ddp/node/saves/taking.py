@@ -53,11 +53,7 @@ class SaveBuilder:
     def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
         """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
-        if new and "torch" in seen.seen and not (last.path or seen.bar.highest_step or is_last):
-            # Its first step may be yet to come. What it writes only once until then is set-up.
-            patterns = {pattern_of(file.name) for file, _ in new.weights}
-            is_again = patterns & self._patterns or any(file.writes[1:] for file, _ in new.weights)
-            new, self._patterns = new if is_again else None, self._patterns | patterns
+        new = None if new and not is_last and self._is_set_up(new) else new
         state = {file.name for file in new.files} if new else set()
         files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
         is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
@@ -83,6 +79,17 @@ class SaveBuilder:
             self.last = ledger.add(save, by_node, _dropped(save, [*last.files, *fresh]))
         seen.forget(calls)
         return True
+
+    def _is_set_up(self, new: Checkpoint) -> bool:
+        """Whether a job whose first step may be yet to come has written these for the first time."""
+        files, path = [file for file, _ in new.weights], self.last.path
+        is_named = path and not all(file.is_text and file.name != path for file in files)
+        if is_named or self._seen.bar.highest_step or not self._seen.with_torch or self._seen.bar.ended_well:
+            return False
+        patterns = {pattern_of(file.name) for file in files}
+        is_again = patterns & self._patterns or any(file.writes[1:] for file in files)
+        self._patterns |= patterns
+        return not is_again
 
     def _is_wanted(self, file: Changed, state: set[str], is_last: bool) -> bool:
         if file.is_gone or file.name in state:

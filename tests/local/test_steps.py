@@ -107,9 +107,9 @@ def test_a_script_that_ignores_its_save_is_told_so_and_the_better_save_is_kept(o
     job = """
         if is_first():
             steps(100), save("last.pkl", 100), steps_until_saved(1), os._exit(3)
-        steps(60), save("last.pkl", 60), steps(5)
+        steps(1), save("last.pkl", 1), time.sleep(1.5), steps(59), save("last.pkl", 60), steps(5)
     """
-    output = train(one_node, job, "--restarts", 1).stdout
+    output = train(one_node, job, "--restarts", 1, "--checkpoint", "last.pkl").stdout
     assert "without reading last.pkl" in output and "--resume-args" in output
     [run], folder = one_node.runs(), fetched(one_node)
     assert (

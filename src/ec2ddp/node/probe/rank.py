@@ -121,7 +121,7 @@ class Probe:
         page[at.TIMES + number % at.RING] = time.time()
         if number <= 2:
             page[at.FIRST_STEP_AT] = page[at.TIMES + 1]
-            self._check_reading(number)
+            self._check_reading()
         if self.framework:
             ask, self.framework = self.framework, None
             done, page[at.TOTAL] = ask()
@@ -134,7 +134,7 @@ class Probe:
         if 0 < page[at.BAR] <= number:
             self._wait(at.STANDING, number, lambda: 0 < page[at.BAR] <= number)
 
-    def _check_reading(self, step: int) -> None:
+    def _check_reading(self) -> None:
         """Tell whether the restored checkpoint has been read. Some scripts load after a warm-up step."""
         for path, inode, accessed_ns in self.attempt["unread"]:
             try:
@@ -143,7 +143,7 @@ class Probe:
                 continue
             if status.st_ino == inode and status.st_atime_ns != accessed_ns:
                 return self.tell("read")
-        return self.tell("unread") if step == 2 and self.attempt["unread"] else None
+        return self.tell("unread") if self.attempt["unread"] else None
 
     def count_writers(self) -> None:
         self.page[at.WRITERS] = len(self.writers)

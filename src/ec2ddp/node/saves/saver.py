@@ -20,8 +20,6 @@ from ec2ddp.node.saves.taking import SaveBuilder
 IDLE_POLL_S, BUSY_POLL_S = 0.5, 0.25
 # Looking takes about this share of a core, unless a checkpoint would then wait longer than the second.
 LOOK_SHARE, RARE_LOOK_S = 0.02, 2
-# The least time between two saves at the bar.
-APART_S = 1
 # Once outputs are this late, they are stored as they are.
 LATE_S = 10
 # A job waits for its asynchronous save after this long, and for the copy once it has outrun this many.
@@ -121,7 +119,7 @@ class Saver:
     def _apart_s(self) -> float:
         """The least time between two saves, which keeps a job that is always writing from being slowed."""
         if self._bar.is_usable:
-            return min(RARE_LOOK_S, max(APART_S, self._seen.cpu_s / LOOK_SHARE))
+            return min(RARE_LOOK_S, max(BUSY_POLL_S, self._seen.cpu_s / LOOK_SHARE))
         return 0 if self._builder.last.path or self._seen.wrote else RARE_LOOK_S
 
     @property

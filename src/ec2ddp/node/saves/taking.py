@@ -26,7 +26,7 @@ class SaveBuilder:
         self._is_ignored = False
         self._patterns = {pattern_of(file.name) for file in start.checkpoint}
 
-    def check_start(self) -> None:
+    def check_start(self, has_checkpoint: bool = False) -> None:
         """Act on what the first steps show: that set-up was no checkpoint, or the save was not read."""
         start, last, seen = self._start, self.last, self._seen
         if (
@@ -37,13 +37,11 @@ class SaveBuilder:
         ):
             self.last = self._ledger.add(replace(start, files=last.files, deleted=last.deleted))
             self._checkpoint = None
-        if (
-            seen.seen & {"read", "unread"} == {"unread"}
-            and seen.bar.lowest_step >= 2
-            and not self._is_ignored
-        ):
+        is_certain = has_checkpoint or seen.bar.lowest_step >= 2  # Some scripts load after a warm-up step.
+        if is_certain and seen.seen & {"read", "unread"} == {"unread"} and not self._is_ignored:
             self._is_ignored = True
             self._ledger.each(lambda _, keeper: keeper.start_over())
+            seen.bar.pulse()  # For the new count of steps.
             kept = f" Save {start.count} is kept until it has passed step {start.step}." if start.step else ""
             self._ledger.note(
                 f"warning: the script has begun to train without reading {shown(start.latest)}, so it starts "
@@ -52,6 +50,7 @@ class SaveBuilder:
 
     def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
         """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
+        self.check_start(has_checkpoint=bool(new and new.step))
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
         new = None if new and not is_last and self._is_set_up(new) else new
         state = {file.name for file in new.files} if new else set()

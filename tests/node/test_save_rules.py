@@ -7,6 +7,7 @@ import pytest
 
 from ec2ddp.core.files.listing import Entry
 from ec2ddp.node.saves import blobs, checkpoints, plain_rule
+from ec2ddp.node.saves.latest import latest_of
 from ec2ddp.node.saves.manifests import Chunk, File, Save, worth_keeping
 from ec2ddp.node.saves.merging import merge
 from ec2ddp.node.saves.probes import Event
@@ -117,7 +118,7 @@ def test_what_latest_stands_for(written, before, latest):
         "run", count=len(before), files=[saved(name, role="state") for name in before], latest="out/s4"
     )
     new = checkpoints.recognise(files, wrote, last, 100)
-    assert checkpoints.latest_of(new, last, [saved(file.name) for file in files]) == latest
+    assert latest_of(new, last, [saved(file.name) for file in files]) == latest
 
 
 def test_a_deletion_reaches_other_nodes_shards_but_not_their_scratch_files():

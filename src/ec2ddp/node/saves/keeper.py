@@ -246,7 +246,7 @@ class Keeper:
             self._folders.update(name for name in self._looked if name.endswith("/"))
             gone = (self._watcher.saved.keys() | self._folders) - self._listing.keys()
             self._gone = [name for name in gone if self._places.is_mine(name) and not self._is_folder(name)]
-            self._stager.read_small(look if moment == "step" else ())
+            self._stager.read_small(file for file in look if moment == "step" or file.is_restless)
             return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
 
     def _is_folder(self, name: str) -> bool:
@@ -275,7 +275,8 @@ class Keeper:
             path = places.path(name)
             with contextlib.suppress(OSError):
                 if name.endswith("/"):
-                    os.rmdir(path) if moment else None
+                    if moment:  # Otherwise a rank may be about to write there.
+                        os.rmdir(path)
                 # Later files are the next checkpoint's, on their way to the same folder.
                 elif step_of(name, entry.modified_ns / 1e9) <= move.step and os.path.realpath(path) not in (
                     held or ()

@@ -65,7 +65,8 @@ def _parts(paths: RunPaths, is_over: bool) -> list[Part]:
     if not (plan and plan.uses_head_folder):
         walk(paths.work, "", listing)
         listing.update(written_through_links(paths))
-        walk(path_of(paths, checkpoint), checkpoint, listing) if checkpoint.startswith("/") else None
+        if checkpoint.startswith("/"):
+            walk(path_of(paths, checkpoint), checkpoint, listing)
     for folder in SET_ASIDE:
         walk(path_of(paths, ASIDE + folder), ASIDE + folder, listing)
     for save in read_saves(LocalFolder(paths.root.path), paths.id)[:1]:

@@ -12,6 +12,7 @@ from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node.runs import records
 from ec2ddp.node.saves import checkpoints, manifests
 from ec2ddp.node.saves.holdings import Holdings
+from ec2ddp.node.saves.latest import latest_of
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import File, Save, blobs_of, shown
 from ec2ddp.node.saves.merging import merge
@@ -74,7 +75,7 @@ def _given(ledger: Ledger, empty: Save) -> Save | None:
     weights = [file for file in written if not file.is_text] or written
     newest_ns = max(file.entry.modified_ns for file in weights) - TOGETHER_S * 10**9
     newest = [(file, None) for file in weights if file.entry.modified_ns >= newest_ns]
-    latest = checkpoints.latest_of(checkpoints.Checkpoint(list(newest), [], 0), empty, fresh)
+    latest = latest_of(checkpoints.Checkpoint(list(newest), [], 0), empty, fresh)
     ledger.agreed = []
     ledger.agree(
         [replace(empty, saved_at=time.time(), files=merge([], fresh, []), latest=latest, known_by="job")]

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Container, Sequence
 
 from ec2ddp.core.files.documents import read_listing
-from ec2ddp.node.saves import checkpoints, merging, plain_rule
+from ec2ddp.node.saves import merging, plain_rule
 from ec2ddp.node.saves.checkpoints import Checkpoint
+from ec2ddp.node.saves.latest import latest_of
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import File, Role, Save, shown
 from ec2ddp.node.saves.observing import Observer
@@ -59,7 +60,12 @@ class SaveBuilder:
         fresh = stage(ledger, files, last, state, is_last, is_sure)
         taken = {(file.name, file.writer) for file in fresh}
         missed = [file for file in files if (file.name, file.node) not in taken]
-        if not is_last and any(file.name in state for file in missed):
+        written = [last.path, *(call.name for call in seen.wrote)]
+        if not is_last and any(
+            file.name in state or (file.writes and any(is_within(file.name, top) for top in written))
+            for file in missed
+            if not file.is_log
+        ):
             return False
         for file in missed:
             ledger.note_once(
@@ -112,7 +118,7 @@ class SaveBuilder:
             last,
             count=last.count + (not (is_more or is_behind)),
             saved_at=time.time() - (time.monotonic() - seen.looked_at) - min(f.age_s for f in new.files),
-            latest=checkpoints.latest_of(new, last, fresh),
+            latest=latest_of(new, last, fresh),
             step=step,
             fits={**last.fits, **{c.detail[len("fit ") :]: c.name for c in calls if c.detail[:3] == "fit"}},
             groups=plain_rule.learn(last.groups, new.files, is_more),

@@ -18,6 +18,8 @@ SAMPLE_BYTES = 1024
 RESTLESS_CHANGES, RESTLESS_GAP_S, STATUS_BYTES = 4, 1.2, 1 << 20
 # A file that has been open for this long is held by a logger or a database, and is no write under way.
 HELD_S = 60
+# A write to a mapped file may leave its time alone, so open files up to this size are always read again.
+MAPPED_BYTES = 256 << 20
 MAX_WRITES = 3
 
 
@@ -75,9 +77,10 @@ class Watcher:
         """The files that the next save must take. `open_files` gives None once a rank has failed."""
         now, gap_s = time.monotonic(), time.monotonic() - self._looked
         names = [name for name, entry in listing.items() if self.saved.get(name) != entry]
-        names += [
-            n for n, file in self._files.items() if file.opened and self.saved.get(n) == listing.get(n, 0)
+        held_open = [
+            name for name, file in self._files.items() if file.opened and file.entry.size < MAPPED_BYTES
         ]
+        names += [name for name in held_open if name in listing and self.saved.get(name) == listing[name]]
         for name in names:
             with contextlib.suppress(OSError):  # Gone again.
                 self._notice(name, listing[name], gap_s, step_of)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Sequence
 
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.places import ASIDE, folders_of, is_within
@@ -13,12 +14,15 @@ from ec2ddp.node.saves.watcher import Changed
 FEW_PARAMETERS = 8192
 
 
-class Checkpoint(NamedTuple):
+@dataclass(frozen=True)
+class Checkpoint:
     # The files that hold the state, each with the call that wrote it where the probe saw one.
     weights: list[tuple[Changed, Event | None]]
     # Those, and what was written between the same two steps.
     files: list[Changed]
     step: int
+    # The names of its files, and of those of earlier checkpoints since the last save.
+    names: frozenset[str] = frozenset()
 
 
 def in_scope(name: str, checkpoint: str) -> bool:
@@ -53,9 +57,11 @@ def recognise(
         weights = [(file, None) for file in _by_content([file for file, _ in pairs], last, parameters)]
     if not weights:
         return None
-    step = max((call or file).step for file, call in weights)
+    steps = {(call or file).step for file, call in weights}
+    step = max(steps)
+    names = frozenset(file.name for file, call in pairs if (call or file).step in steps)
     weights = [(file, call) for file, call in weights if (call or file).step == step]
-    return Checkpoint(weights, [file for file, call in pairs if (call or file).step == step], step)
+    return Checkpoint(weights, [file for file, call in pairs if (call or file).step == step], step, names)
 
 
 def _call(file: Changed, calls: dict[str, Event]) -> Event | None:

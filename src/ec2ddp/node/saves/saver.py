@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from dataclasses import replace
 
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.errors import Ec2ddpError
@@ -185,7 +186,9 @@ class Saver:
                 "no step of an optimizer is seen, so saves are taken once the job's files have come to rest. "
                 "Call ec2ddp_job.step() in its loop to have them exact.",
             )
-        return self._save(new if has_steps or not found.files else seen.checkpoint(last, found.files))
+        if new and not has_steps and (newest := seen.checkpoint(last, found.files)):
+            new = replace(newest, names=new.names)
+        return self._save(new)
 
     def _is_vouched_for(self, new: Checkpoint | None, failed: set[int] | None) -> bool:
         """Whether the job itself shows that no part of its checkpoint is yet to come."""

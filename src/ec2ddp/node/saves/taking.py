@@ -54,7 +54,7 @@ class SaveBuilder:
         self.check_start(has_checkpoint=bool(new and new.step))
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
         new = None if new and not is_last and self._is_set_up(new) else new
-        state = {file.name for file in new.files} if new else set()
+        state = set(new.names if new else ())
         files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
         is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
         fresh = stage(ledger, files, last, state, is_last, is_sure)
@@ -110,7 +110,7 @@ class SaveBuilder:
         before, last, seen = self._checkpoint, self.last, self._seen
         # The plain rule may have taken the first files of this step's.
         if is_more := bool(before and new.step and before.step == new.step):
-            new = new._replace(weights=[*(before.weights if before else ()), *new.weights])
+            new = replace(new, weights=[*(before.weights if before else ()), *new.weights])
         self._checkpoint, step = new, new.step and new.step + seen.bar.offset
         calls = [call for _, call in sorted(new.weights, key=lambda pair: -pair[0].age_s) if call]
         is_behind = self._is_ignored and step < self._start.step

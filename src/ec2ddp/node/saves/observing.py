@@ -12,6 +12,7 @@ from ec2ddp.node.saves.keeper import Moment
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import Save, shown
 from ec2ddp.node.saves.places import is_within
+from ec2ddp.node.saves.plain_rule import key_of
 from ec2ddp.node.saves.probes import Event
 from ec2ddp.node.saves.watcher import Changed
 
@@ -94,7 +95,10 @@ class Observer:
 
     def may_have_checkpoint(self, last: Save) -> bool:
         """Whether a save is due now. A job may write some checkpoints with calls that the probe misses."""
-        return bool(self.wrote or self.checkpoint(replace(last, known_by="job")))
+        is_begun = any(
+            f.is_open and not f.is_log and key_of(f) in one for one in last.groups for f in self.files
+        )
+        return bool(self.wrote or is_begun or self.checkpoint(replace(last, known_by="job")))
 
     def forget(self, calls: int) -> None:
         """Note that a save has the last look, and this many of the calls."""

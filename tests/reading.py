@@ -73,3 +73,7 @@ def assert_refused(result, exit_code, *phrases):
     assert result.returncode == exit_code, result.stderr
     for phrase in phrases:
         assert phrase in result.stderr, result.stderr
+
+
+# What each rank of tests/jobs/stepping.py prints when it has been restarted.
+FOUND_BY_STEPPING = "FOUND [{'step': 1}, {'step': 1}] ['1']"

@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -23,12 +24,14 @@ def test_the_live_view_fits_80_columns():
         spent_usd=1234.5,
     )
     run = RunInfo("train-1225-093000-abcd", "train", "c", "running", 2, 8, 0, started=time.time() - 90)
+    run = replace(run, step=1200, total_steps=50_000, step_seconds=0.5)
     before = Sample([Gpu("H100", 100, 81000, 81559)] * 8, [0, 0], 0, 3, [9 / n for n in range(1, 901)])
     now = before._replace(network_bytes=[2e9, 5e8], clock_s=2)
     frame = watch.render(Snapshot(cluster, run, {"node0": now}, {"node0": before}))
     assert max(map(len, frame.splitlines())) <= 80
     for shown in ("8 x 100%", "1.0 GB", "250.0 MB", "3s ago", "Loss 9 █", "▁ 0.01", "$1,234.50", "missing"):
         assert shown in frame
+    assert "Step 1,200/50,000, 0.5 s each, 6h46m left" in frame
 
 
 @pytest.mark.parametrize(

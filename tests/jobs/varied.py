@@ -218,12 +218,18 @@ def stepper(script, with_torch):
 def connect(rank, world):
     """A barrier that does without PyTorch, which takes seconds to import."""
     address, peers = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), []
+    # Under torchrun that port is taken. The tests that use it have their nodes on one machine.
+    family = socket.AF_UNIX if "TORCHELASTIC_RUN_ID" in os.environ else socket.AF_INET
+    address = f"\0{os.environ['EC2DDP_RUN_ID']}" if family == socket.AF_UNIX else address
     if not rank:
-        server = socket.create_server(address)
+        server = socket.socket(family)
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        server.bind(address), server.listen()
         peers = [server.accept()[0] for _ in range(world - 1)]
     while rank and not peers:
         with contextlib.suppress(OSError):
-            peers = [socket.create_connection(address)]
+            (peer := socket.socket(family)).connect(address)
+            peers = [peer]
         time.sleep(0.05)
 
     def barrier():

@@ -10,7 +10,7 @@ import pytest
 from tests.lab.batch.cluster import LOGIN, Cluster
 from tests.lab.ec2.clusters import up
 from tests.lab.harness import wait_until
-from tests.reading import AWKWARD, JOBS, assert_refused, echoes
+from tests.reading import AWKWARD, FOUND_BY_STEPPING, JOBS, assert_refused, echoes
 
 BACK_ENDS = ("local", "hosts", "ec2", "slurm", "pbs")
 SECRET = "s3cr3t 'of' $mine/.*[a]\\^&"
@@ -71,7 +71,8 @@ def site(module_lab, tmp_path_factory):
     site.new_project("pbs")
     for folder in (module_lab.home / "project", module_lab.home / "words"):
         folder.mkdir()
-    shutil.copy(JOBS / "promised.py", module_lab.home / "project")
+    for name in ("promised.py", "stepping.py", "varied.py"):
+        shutil.copy(JOBS / name, module_lab.home / "project")
     (module_lab.home / "words/a.txt").write_text("alpha")
     site.fetched = []
     return site
@@ -181,6 +182,14 @@ def test_stopping_and_resuming(back_end):
     followed = back_end.follow(run_id)
     assert (followed.returncode, followed.stdout.count("starting from 1")) == (0, 2), followed.stderr
     back_end.site.fetched.append((back_end.name, back_end.ec2ddp("fetch", run_id).stdout.strip()))
+
+
+@promise("A restart has the job's files as they were at a step, with no flag")
+def test_a_save_at_a_step(back_end):
+    run_id = back_end.begin(
+        "stepping.py", "--launcher", "direct", "--restarts", 1, "--", "logs"
+    ).stdout.strip()
+    assert (output := back_end.follow(run_id).stdout).count(FOUND_BY_STEPPING) == 2, output
 
 
 @promise("`--from` takes a run that was fetched from any back end")

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.lab.harness import wait_until
-from tests.reading import AWKWARD, assert_refused, echoes, read_until
+from tests.reading import AWKWARD, FOUND_BY_STEPPING, assert_refused, echoes, read_until
 
 ACCELERATED = """
 import accelerate, sys, torch
@@ -157,3 +157,21 @@ def test_every_option_is_in_a_group_of_the_help(laptop):
         assert with_examples[0].startswith(first)
         rest = set(re.findall(r"^  (?:-\w, )?--([\w-]+)", sections[-1], re.M))
         assert rest <= {"name", "region", "profile", "owner", "store", "yes", "json", "dry-run", "help", "to"}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ["stepping.py", "--launcher", "spawn"],
+        ["stepping.py", "--launcher", "mpirun"],
+        ["--command", "PYTHONPATH=. torchrun stepping.py"],
+        *(
+            pytest.param(["stepping.py", "--launcher", n], marks=pytest.mark.soak)
+            for n in ("launch", "accelerate")
+        ),
+    ],
+)
+def test_saves_are_taken_at_steps_under_every_launcher(two_nodes, job):
+    flags = ["--rank-args", "{rank}"] if "launch" in job else []
+    output = two_nodes.ec2ddp("train", *job, *flags, "--restarts", 1, "--", "logs").stdout
+    assert output.count(FOUND_BY_STEPPING) == 2, output

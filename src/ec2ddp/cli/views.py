@@ -115,7 +115,7 @@ def _run_row(run: RunInfo) -> tuple[object, ...]:
 
 
 def step_text(run: RunInfo) -> str | None:
-    """Say how far a run is, and while it goes how fast: `120/500, 0.41 s each, 2m 36s left`."""
+    """Say how far a run is, and while it goes how fast: `120/500, 0.41 s each, 2m36s left`."""
     if run.step is None:
         return None
     parts = [f"{run.step:,}" + (f"/{run.total_steps:,}" if run.total_steps else "")]

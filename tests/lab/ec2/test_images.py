@@ -17,6 +17,18 @@ given = os.environ["OF_IMAGE"], len(os.environ["TOKEN"])
 print("in", open("/version").read(), *given, os.path.exists("saved"))
 time.sleep(600)
 """
+ELSEWHERE = """
+import ec2ddp_job, os, sys, time
+from safetensors.numpy import save_file
+if os.path.exists("/tmp/out/model"):
+    sys.exit(print("found", open("/tmp/out/model").read()))
+os.makedirs("/tmp/out"), ec2ddp_job.step()
+if os.environ["RANK"] == "0":
+    save_file("weights", "/tmp/out/model")
+while '"saves":1' not in open(os.environ["EC2DDP_RUN_FOLDER"] + "/state.json").read():
+    ec2ddp_job.step(), time.sleep(0.05)
+sys.exit(3)
+"""
 
 
 def containers(host):
@@ -72,3 +84,14 @@ def test_a_private_image_runs_on_every_node_and_leaves_nothing(lab):
     wait_until(lambda: not any(map(containers, nodes)))
     assert all(node.run("pgrep -f '^python3 inside.py'", check=False).returncode for node in nodes)
     assert "two" in lab.ec2ddp("train", "--command", "cat /version", "--image", image).stdout
+
+    # A stand-in for safetensors has the probe follow a checkpoint into the container's own /tmp.
+    (lab.home / "safetensors").mkdir()
+    (lab.home / "safetensors/numpy.py").write_text(
+        "def save_file(text, filename): open(filename, 'w').write(text)"
+    )
+    (lab.home / "elsewhere.py").write_text(ELSEWHERE)
+    job = ["elsewhere.py", "--launcher", "direct", "--image", image]
+    assert lab.ec2ddp("train", *job, check=False).returncode == 3
+    assert lab.ec2ddp("resume").stdout.count("found weights") == 2
+    assert not nodes[0].path("/tmp/out").exists()

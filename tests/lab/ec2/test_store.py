@@ -18,6 +18,19 @@ while not os.path.exists("/tmp/go"):
     time.sleep(0.2)
 open("model.bin", "wb").write(bytes(%d))
 """
+GROWING = """
+import ec2ddp_job, os, sys, time
+if os.path.exists("last.bin"):
+    print("found", len(open("rows.csv").readlines()) - 1, "rows at step", open("last.bin").read()[1:])
+    sys.exit()
+rows = open("rows.csv", "a", buffering=1)
+print(os.urandom(2_500_000).hex(), file=rows)
+for step in range(1, 6):
+    ec2ddp_job.step(), print(step, file=rows), open("last.bin", "w").write(f"\\0{step}")
+    while f'"saves":{step}' not in open(os.environ["EC2DDP_RUN_FOLDER"] + "/state.json").read():
+        ec2ddp_job.step(), time.sleep(0.05)
+time.sleep(600)
+"""
 
 
 def start(lab, source, *flags):
@@ -42,6 +55,16 @@ def test_an_on_demand_node_that_is_lost_alone_resumes_with_its_code_and_save(lab
     (lab.home / "exact.py").unlink()
     assert f"{run_id}: save" in lab.ec2ddp("down", "--dry-run").stderr
     assert re.search(r"resuming with save \d.*\n.*starting from [1-7]", lab.ec2ddp("resume", "--yes").stdout)
+
+
+def test_outputs_come_back_with_the_save_and_a_log_sends_only_its_tail(lab):
+    node = up(lab, "--spot")["node0"]
+    before = node.bytes_sent()
+    start(lab, GROWING)
+    wait_until(lambda: status(lab)["runs"][0]["saves"] == 5, 90)
+    assert 5e6 < node.bytes_sent() - before < 7e6
+    node.vanish()
+    assert "found 5 rows at step 5" in lab.ec2ddp("resume", "--yes").stdout
 
 
 def test_all_spot_nodes_go_at_once_and_the_shards_stay_together(lab):

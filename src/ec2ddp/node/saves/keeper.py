@@ -257,7 +257,8 @@ class Keeper:
         step_at = self.probes.step_finder()
 
         def step_of(name: str, when: float) -> int:
-            latest, told = step_at(when + FILE_TICK_S), self._opened_in.get(name, -1)
+            latest = step_at(when + FILE_TICK_S)
+            told = self._opened_in.get(name, latest)
             return told if step_at(when - FILE_TICK_S) - 1 <= told <= latest else latest
 
         return step_of

@@ -105,9 +105,12 @@ def build_plan(attempt: Attempt, rank: int, node: NodeFacts) -> Plan:
     addresses = tuple(peer.address for peer in peers)
     site = replace(site, folder=root.run(attempt.about.id).hooks, addresses=addresses, devices=devices)
     env = launch.node_env(job, site)
-    # Local nodes with too few GPUs to share out keep what the user has chosen.
-    if node.gpus and (attempt.shares or attempt.slots) and (devices or "CUDA_VISIBLE_DEVICES" not in env):
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    if node.gpus and (attempt.shares or attempt.slots):
+        # Local nodes with too few GPUs to share out all use those that the user has chosen.
+        chosen = "" if devices else env.get("CUDA_VISIBLE_DEVICES", node.visible_gpus or "")
+        env["CUDA_VISIBLE_DEVICES"] = chosen or ",".join(devices)
+        if chosen and attempt.shares:  # NCCL refuses two ranks on a GPU unless their hosts differ.
+            env.setdefault("NCCL_HOSTID", peers[rank].name)
     fresh, resuming = (
         launch.processes(replace(job, args=(*job.args, *added)), site) for added in ((), job.resume_args)
     )

@@ -1,0 +1,2 @@
+lr: 0.01
+resume: null

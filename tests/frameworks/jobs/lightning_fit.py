@@ -1,0 +1,74 @@
+"""Lightning with its default logger and checkpoints: one at the end of each epoch."""
+
+import argparse
+import os
+import time
+
+import lightning
+import torch
+import toy
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--ckpt_path")
+parser.add_argument("--set_ckpt_path")
+parser.add_argument("--keep_all", action="store_true")
+parser.add_argument("--async_io", action="store_true")
+parser.add_argument("--sharded", action="store_true")
+args = parser.parse_args()
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, settings):
+        super().__init__()
+        self.save_hyperparameters()
+        self.network = toy.model()
+
+    def configure_model(self):
+        if args.sharded:
+            fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        loss = toy.loss(self.network, batch)
+        self.log("train_loss", loss)
+        return loss
+
+    def on_train_batch_end(self, *_):
+        toy.finish_step(self.global_step)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-2)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class SlowDisk(TorchCheckpointIO):
+    """Takes several steps over a checkpoint, as with a real model."""
+
+    def save_checkpoint(self, *args, **kwargs):
+        time.sleep(1)
+        super().save_checkpoint(*args, **kwargs)
+
+
+lightning.seed_everything(0)
+ranks, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+data = torch.randn(toy.SAVE_EVERY * toy.BATCH * ranks, 16)
+model = Model(args)
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    num_nodes=ranks // devices,
+    devices=devices,
+    strategy=ModelParallelStrategy(ranks, 1) if args.sharded else "ddp",
+    max_epochs=toy.STEPS // toy.SAVE_EVERY,
+    callbacks=ModelCheckpoint(save_top_k=-1) if args.keep_all else None,
+    plugins=AsyncCheckpointIO(SlowDisk()) if args.async_io else None,
+    log_every_n_steps=1,
+    enable_progress_bar=False,
+)
+if args.set_ckpt_path:
+    trainer.ckpt_path = args.set_ckpt_path
+trainer.fit(model, torch.utils.data.DataLoader(data, toy.BATCH, shuffle=True), ckpt_path=args.ckpt_path)
+toy.print_weights(model)
+torch.distributed.destroy_process_group()

@@ -180,12 +180,14 @@ def _barrier(module: Any) -> None:
     _wrap(module, "barrier", lambda arguments: arguments, after)
 
 
-def _begin_fit(arguments: dict[str, Any], key: str, progress: Callable[[], tuple[int, int]]) -> bool:
+def _begin_fit(
+    arguments: dict[str, Any], key: str, progress: Callable[[], tuple[int, int]], has_chosen: bool = False
+) -> bool:
     """Hand a fit the checkpoint that it wrote in an earlier attempt, unless the script has chosen one."""
     _fits.append(id(arguments["self"]))
     probe.framework = progress
     path = probe.attempt["fits"].get(str(len(_fits)))
-    if arguments.get(key) or not (path and os.path.exists(path)):
+    if has_chosen or arguments.get(key) or not (path and os.path.exists(path)):
         return False
     arguments[key] = path
     probe.tell("resumed", path)
@@ -222,7 +224,9 @@ def _lightning(module: Any) -> None:
             totals = [n for n in (trainer.max_steps, each * (trainer.max_epochs or -1)) if 0 < n < 2**53]
             return trainer.global_step, min(totals, default=0)
 
-        if _begin_fit(arguments, "ckpt_path", progress) and takes_weights_only:
+        # Set by `trainer.ckpt_path = ...`. An earlier fit leaves that attribute set too, but not this.
+        has_chosen = getattr(getattr(trainer, "_checkpoint_connector", None), "_user_managed", False)
+        if _begin_fit(arguments, "ckpt_path", progress, has_chosen) and takes_weights_only:
             arguments["weights_only"] = False  # The run's own file may hold any hyperparameter.
 
     def target(arguments: dict[str, Any]) -> tuple[Any, str]:

@@ -20,6 +20,8 @@ _AUDITED = frozenset(("open", "os.rename", "shutil.rmtree"))
 # Stands for the result of a call that raised.
 _FAILED = object()
 _fits: list[int] = []
+# The kind of each checkpoint that Lightning's trainer has asked for, by its path.
+_lightning_kinds: dict[str, str] = {}
 
 
 def _path(given: Any) -> str:
@@ -230,11 +232,22 @@ def _lightning(module: Any) -> None:
             arguments["weights_only"] = False  # The run's own file may hold any hyperparameter.
 
     def target(arguments: dict[str, Any]) -> tuple[Any, str]:
-        return arguments["filepath"], _kind_of_fit(arguments["self"], not arguments.get("weights_only"))
+        path = _path(arguments["filepath"])
+        _lightning_kinds[path] = _kind_of_fit(arguments["self"], not arguments.get("weights_only"))
+        return path, _lightning_kinds[path]
 
     takes_weights_only = "weights_only" in module.Trainer.fit.__code__.co_varnames
     _wrap(module.Trainer, "fit", fit)
     _writer(module.Trainer, "save_checkpoint", target)
+
+
+def _lightning_io(module: Any) -> None:
+    """Under AsyncCheckpointIO, a thread writes the file after the trainer's own call has returned."""
+
+    def target(arguments: dict[str, Any]) -> tuple[Any, str]:
+        return arguments["path"], _lightning_kinds.get(_path(arguments["path"]), "")
+
+    _writer(module.TorchCheckpointIO, "save_checkpoint", target)
 
 
 def _deepspeed(module: Any) -> None:
@@ -264,6 +277,8 @@ _ATTACH: dict[str, Callable[[Any], None]] = {
     "transformers.trainer": _transformers,
     "lightning.pytorch.trainer.trainer": _lightning,
     "pytorch_lightning.trainer.trainer": _lightning,
+    "lightning.fabric.plugins.io.torch_io": _lightning_io,
+    "lightning_fabric.plugins.io.torch_io": _lightning_io,
     "deepspeed.runtime.engine": _deepspeed,
     "accelerate.accelerator": _accelerate,
 }

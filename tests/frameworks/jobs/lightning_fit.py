@@ -69,6 +69,10 @@ trainer = lightning.Trainer(
 )
 if args.set_ckpt_path:
     trainer.ckpt_path = args.set_ckpt_path
-trainer.fit(model, torch.utils.data.DataLoader(data, toy.BATCH, shuffle=True), ckpt_path=args.ckpt_path)
+# A checkpoint holds the parsed arguments, which PyTorch does not load by default.
+resuming = (
+    {"ckpt_path": args.ckpt_path, "weights_only": False} if args.ckpt_path or args.set_ckpt_path else {}
+)
+trainer.fit(model, torch.utils.data.DataLoader(data, toy.BATCH, shuffle=True), **resuming)
 toy.print_weights(model)
 torch.distributed.destroy_process_group()

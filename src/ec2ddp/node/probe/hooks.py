@@ -228,17 +228,24 @@ def _lightning(module: Any) -> None:
 
         # Set by `trainer.ckpt_path = ...`. An earlier fit leaves that attribute set too, but not this.
         has_chosen = getattr(getattr(trainer, "_checkpoint_connector", None), "_user_managed", False)
-        if _begin_fit(arguments, "ckpt_path", progress, has_chosen) and takes_weights_only:
-            arguments["weights_only"] = False  # The run's own file may hold any hyperparameter.
+        if _begin_fit(arguments, "ckpt_path", progress, has_chosen) and not arguments.get("weights_only"):
+            handed.add(arguments["ckpt_path"])
+
+    def load(arguments: dict[str, Any]) -> None:
+        # The run's own file may hold any hyperparameter. Sharded strategies lose this argument of `fit`.
+        if arguments.get("checkpoint_path") in handed:
+            arguments["weights_only"] = False
 
     def target(arguments: dict[str, Any]) -> tuple[Any, str]:
         path = _path(arguments["filepath"])
         _lightning_kinds[path] = _kind_of_fit(arguments["self"], not arguments.get("weights_only"))
         return path, _lightning_kinds[path]
 
-    takes_weights_only = "weights_only" in module.Trainer.fit.__code__.co_varnames
+    handed: set[str] = set()
     _wrap(module.Trainer, "fit", fit)
     _writer(module.Trainer, "save_checkpoint", target)
+    if "weights_only" in module.Trainer.fit.__wrapped__.__code__.co_varnames:
+        _wrap(module._CheckpointConnector, "resume_start", load)
 
 
 def _lightning_io(module: Any) -> None:

@@ -42,6 +42,7 @@ CASES = {
     ),
     "lightning": Case(["lightning_fit.py"], "node0", r"epoch=1-step=20\.ckpt"),
     "lightning-async": Case(["lightning_fit.py"], "node0", r"epoch=1-step=20\.ckpt", saving=("--async_io",)),
+    "lightning-optimizers": Case(["lightning_fit.py", "--two_optimizers"], "node1", r"epoch=1-step=40\.ckpt"),
     "lightning-sharded": Case(["lightning_fit.py", "--sharded"], "node1", r"epoch=1-step=20\.ckpt"),
     "deepspeed": Case(["deepspeed_zero.py"], "node1", "checkpoints/global_step20", total_steps=None),
     "fsdp2-async": Case(["fsdp2_async.py"], "node0", "checkpoints/20", total_steps=None),

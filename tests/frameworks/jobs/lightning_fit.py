@@ -17,6 +17,7 @@ parser.add_argument("--ckpt_path")
 parser.add_argument("--set_ckpt_path")
 parser.add_argument("--keep_all", action="store_true")
 parser.add_argument("--async_io", action="store_true")
+parser.add_argument("--two_optimizers", action="store_true")
 parser.add_argument("--sharded", action="store_true")
 args = parser.parse_args()
 
@@ -44,6 +45,24 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
+class TwoOptimizers(Model):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(toy.loss(self.network, batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def on_train_batch_end(self, *_):
+        toy.finish_step(self.global_step // 2)
+
+    def configure_optimizers(self):
+        return [torch.optim.AdamW(self.network[layer].parameters(), lr=1e-2) for layer in (0, 2)]
+
+
 class SlowDisk(TorchCheckpointIO):
     """Takes several steps over a checkpoint, as with a real model."""
 
@@ -55,7 +74,7 @@ class SlowDisk(TorchCheckpointIO):
 lightning.seed_everything(0)
 ranks, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
 data = torch.randn(toy.SAVE_EVERY * toy.BATCH * ranks, 16)
-model = Model(args)
+model = (TwoOptimizers if args.two_optimizers else Model)(args)
 trainer = lightning.Trainer(
     accelerator="cpu",
     num_nodes=ranks // devices,

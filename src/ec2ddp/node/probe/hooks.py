@@ -183,7 +183,7 @@ def _barrier(module: Any) -> None:
 
 
 def _begin_fit(
-    arguments: dict[str, Any], key: str, progress: Callable[[], tuple[int, int]], has_chosen: bool = False
+    arguments: dict[str, Any], key: str, progress: Callable[[], tuple[float, int]], has_chosen: bool = False
 ) -> bool:
     """Hand a fit the checkpoint that it wrote in an earlier attempt, unless the script has chosen one."""
     _fits.append(id(arguments["self"]))
@@ -220,11 +220,14 @@ def _lightning(module: Any) -> None:
     def fit(arguments: dict[str, Any]) -> None:
         trainer = arguments["self"]
 
-        def progress() -> tuple[int, int]:
+        def progress() -> tuple[float, int]:
             # Not `estimated_stepping_batches`, which may load data and call collectives.
             each = -(-trainer.num_training_batches // trainer.accumulate_grad_batches)
-            totals = [n for n in (trainer.max_steps, each * (trainer.max_epochs or -1)) if 0 < n < 2**53]
-            return trainer.global_step, min(totals, default=0)
+            # Lightning counts a step for each optimizer that runs, and the probe one for them all.
+            is_alike = len(trainer.optimizers) == 1
+            limits = (trainer.max_steps if is_alike else 0, each * (trainer.max_epochs or -1))
+            total = min((n for n in limits if 0 < n < 2**53), default=0)
+            return trainer.global_step if is_alike else float("nan"), total
 
         # Set by `trainer.ckpt_path = ...`. An earlier fit leaves that attribute set too, but not this.
         has_chosen = getattr(getattr(trainer, "_checkpoint_connector", None), "_user_managed", False)

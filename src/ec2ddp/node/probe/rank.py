@@ -36,8 +36,8 @@ class Probe:
         self.writers: set[object] = set()
         self._has_own_steps = self.is_paused = False
         self._inside: int | None = None
-        # Gives a framework's step and total. It is asked once, at the next step.
-        self.framework: Callable[[], tuple[int, int]] | None = None
+        # Gives a framework's step, or NaN, and its total. It is asked once, at the next step.
+        self.framework: Callable[[], tuple[float, int]] | None = None
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do the probe's own work. An error ends the probe, and never reaches the job."""

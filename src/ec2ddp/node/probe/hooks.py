@@ -20,8 +20,8 @@ _AUDITED = frozenset(("open", "os.rename", "shutil.rmtree"))
 # Stands for the result of a call that raised.
 _FAILED = object()
 _fits: list[int] = []
-# The kind of each checkpoint that Lightning's trainer has asked for, by its path.
-_lightning_kinds: dict[str, str] = {}
+# The kind and step of each checkpoint that Lightning's trainer has asked for, by its path.
+_lightning_calls: dict[str, tuple[str, int]] = {}
 
 
 def _path(given: Any) -> str:
@@ -88,16 +88,16 @@ def _wrap(owner: Any, name: str, before: Before, after: After | None = None) -> 
     setattr(owner, name, wrapper)
 
 
-def _writer(owner: Any, name: str, target: Callable[[dict[str, Any]], tuple[Any, str]]) -> None:
-    """Report a function that writes a checkpoint. `target` gives its path, and what kind it is."""
+def _writer(owner: Any, name: str, target: Callable[[dict[str, Any]], tuple[Any, ...]]) -> None:
+    """Report a function that writes a checkpoint. `target` gives its path, its kind, and any earlier step."""
 
     def before(arguments: dict[str, Any]) -> list[Any] | None:
-        given, kind = target(arguments)
+        given, kind, *step = target(arguments)
         # A stream within another writer's call is one of its many parts.
         path = _path(given) or ("" if probe.writers else _path(getattr(given, "name", None)))
         if not path:
             return None
-        write = [path, kind, probe.steps]
+        write = [path, kind, *(step or [probe.steps])]
         probe.writers.add(id(write))
         probe.count_writers()
         probe.tell("writing", path)
@@ -241,8 +241,9 @@ def _lightning(module: Any) -> None:
 
     def target(arguments: dict[str, Any]) -> tuple[Any, str]:
         path = _path(arguments["filepath"])
-        _lightning_kinds[path] = _kind_of_fit(arguments["self"], not arguments.get("weights_only"))
-        return path, _lightning_kinds[path]
+        kind = _kind_of_fit(arguments["self"], not arguments.get("weights_only"))
+        _lightning_calls[path] = kind, probe.steps
+        return path, kind
 
     handed: set[str] = set()
     _wrap(module.Trainer, "fit", fit)
@@ -254,8 +255,8 @@ def _lightning(module: Any) -> None:
 def _lightning_io(module: Any) -> None:
     """Under AsyncCheckpointIO, a thread writes the file after the trainer's own call has returned."""
 
-    def target(arguments: dict[str, Any]) -> tuple[Any, str]:
-        return arguments["path"], _lightning_kinds.get(_path(arguments["path"]), "")
+    def target(arguments: dict[str, Any]) -> tuple[Any, ...]:
+        return (arguments["path"], *_lightning_calls.pop(_path(arguments["path"]), ("",)))
 
     _writer(module.TorchCheckpointIO, "save_checkpoint", target)
 

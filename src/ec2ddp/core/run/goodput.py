@@ -62,10 +62,11 @@ def restored(run: RunInfo, step: int, saved_at: float) -> RunInfo:
     return replace(run, lost_s=_plus(run, {"repeated": older_s}))
 
 
-def started_over(run: RunInfo, step: int) -> RunInfo:
+def started_over(run: RunInfo, step: int, from_step: int = 0) -> RunInfo:
     """The run's account once its script has ignored the checkpoint of this step."""
-    lost_s = _plus(run, {"repeated": _kept_s(run, run.launched_at or 0) if step else 0})
-    return replace(run, lost_steps=run.lost_steps + step, lost_s=lost_s)
+    share = 1 - from_step / step if step else 0
+    lost_s = _plus(run, {"repeated": _kept_s(run, run.launched_at or 0) * share})
+    return replace(run, lost_steps=run.lost_steps + step - from_step, lost_s=lost_s)
 
 
 def _kept_s(run: RunInfo, until: float) -> float:

@@ -196,7 +196,7 @@ class Keeper:
         self._steps.record(self.probes.progress())
 
     def start_over(self) -> None:
-        self._steps.start_over()
+        self._steps.start_over(self.probes.progress())
 
     def pulse(self, bar: int | None) -> Pulse:
         """Move the bar, unless it is None, and say how the ranks stand and what they have done."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
 
 from ec2ddp.core.paths import RunPaths
@@ -18,22 +19,26 @@ MAX_WATCHED = 500
 
 class StepRecord:
     def __init__(self, paths: RunPaths) -> None:
-        self._paths, self._first = paths, 0
+        self._paths, self._first, self._lock = paths, 0, threading.Lock()
         self._recorded: tuple[object, ...] = ()
 
     def begin(self, save: Save) -> None:
         self._first, self._recorded = save.step, ()
         records.account(self._paths, lambda run: goodput.restored(run, save.step, save.saved_at))
 
-    def start_over(self) -> None:
-        """Count from 0, for the script has not gone on from its save."""
-        first, self._first = self._first, 0
-        records.account(self._paths, lambda run: goodput.started_over(run, first))
+    def start_over(self, progress: Pace | None) -> None:
+        """Count from 0 or a framework's own first step, for the script has not gone on from its save."""
+        with self._lock:
+            first = self._first
+            self._first = step = min(first, max(0, (progress and progress.offset) or 0))
+        records.account(self._paths, lambda run: goodput.started_over(run, first, step))
 
     def offset(self, progress: Pace | None) -> int:
         return self._first if not progress or progress.offset is None else progress.offset
 
     def record(self, progress: Pace | None) -> None:
+        if progress and 0 < (progress.offset or 0) < self._first:  # It has chosen an older checkpoint.
+            self.start_over(progress)
         if progress and (now := (progress, self._first)) != self._recorded:
             self._recorded, step = now, progress.steps + self.offset(progress)
             pace = {"total_steps": progress.total, "step_seconds": progress.step_seconds}

@@ -1,13 +1,14 @@
 """The pure parts of saves: the plain rule, what a checkpoint is, merging, and chunks."""
 
 import io
+import os
 import random
 
 import pytest
 
 from ec2ddp.core.files.listing import Entry
 from ec2ddp.node.saves import blobs, checkpoints, plain_rule
-from ec2ddp.node.saves.latest import latest_of
+from ec2ddp.node.saves.latest import is_export, latest_of
 from ec2ddp.node.saves.manifests import Chunk, File, Save, worth_keeping
 from ec2ddp.node.saves.merging import merge
 from ec2ddp.node.saves.probes import Event
@@ -83,7 +84,7 @@ def test_a_group_keeps_what_it_has_had_every_time():
         ([changed("tokenizer.bin", step=0)], {}, 100, None),
         ([changed("last.bin", step=0)], {}, None, ["last.bin"]),
         ([changed("state.json")], {}, 100, ["state.json"]),
-        ([changed("state.json")], {"has_weights": True}, 100, None),
+        ([changed("state.json")], {"form": "weights"}, 100, None),
         ([changed("metrics.csv")], {}, 10**6, None),
         ([changed("state.json")], {"path": "state.json"}, 10**6, ["state.json"]),
         ([changed("events.bin", is_log=True)], {}, 100, None),
@@ -108,7 +109,8 @@ def test_what_is_a_checkpoint(files, last, parameters, weights):
         ({"out/s4/rank0.pt": "whole", "out/s4/rank1.pt": "whole"}, [], "out/s4"),
         ({"model.pt": "", "optimizer.pt": "part"}, [], "."),
         ({"v_0/a.ckpt/meta.pt": "", "v_0/a.ckpt/x.distcp": "", "v_0/a.ckpt": "fit 1"}, [], "v_0/a.ckpt"),
-        ({"out/export.bin": ""}, ["out/s4/a.pt", "out/s4/b.pt"], "out/s4"),
+        ({"out-gpt2/last.pt": ""}, [], "out-gpt2/last.pt"),
+        ({"out/epoch2/last.pt": ""}, ["out/epoch1/last.pt"], "out/epoch2"),
     ],
 )
 def test_what_latest_stands_for(written, before, latest):
@@ -118,7 +120,23 @@ def test_what_latest_stands_for(written, before, latest):
         "run", count=len(before), files=[saved(name, role="state") for name in before], latest="out/s4"
     )
     new = checkpoints.recognise(files, wrote, last, 100)
-    assert latest_of(new, last, [saved(file.name) for file in files]) == latest
+    folders = [changed(os.path.dirname(file.name) + "/") for file in files]
+    assert latest_of(new, last, [saved(file.name) for file in files], folders) == latest
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "form", "is_less"),
+    [
+        ("best.pt", 500, "weights", True),
+        ("logits.pt", 9000, "whole", True),
+        ("last.pt", 500, "whole", False),
+        ("next.pt", 1000, "weights", False),
+    ],
+)
+def test_an_export_does_not_take_the_checkpoint_s_place(name, size, form, is_less):
+    last = Save("run", count=1, files=[saved("last.pt", role="state")], latest="last.pt", form=form)
+    new = checkpoints.recognise([changed(name, size=size)], [Event("wrote", name, 5, "")], last, 100)
+    assert is_export(new, last) == is_less
 
 
 def test_a_deletion_reaches_other_nodes_shards_but_not_their_scratch_files():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Before = Callable[[dict[str, Any]], Any]
     After = Callable[[Any, Any], Any]
 
-_AUDITED = frozenset(("open", "os.rename", "shutil.rmtree"))
+_AUDITED = frozenset(("open", "os.mkdir", "os.rename", "shutil.rmtree"))
 # Stands for the result of a call that raised.
 _FAILED = object()
 _fits: list[int] = []
@@ -50,6 +50,9 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         probe.tell("moved" if is_folder else "renamed", path, _path(args[1]))
         if is_folder and probe.steps:
             probe.safely(probe.before_move)
+    elif event == "os.mkdir":
+        if not os.path.exists(path):
+            probe.tell_opened("opened", path)
     elif event == "shutil.rmtree":
         probe.tell("removed", path)
     else:

@@ -50,18 +50,23 @@ def recognise(
     calls = {event.name: event for event in wrote}
     pairs = [(file, _call(file, calls)) for file in fresh]
     # What is written before the first step is set-up, unless --checkpoint names that very file.
-    pairs = [(f, call) for f, call in pairs if (call or f).step or parameters is None or f.name == last.path]
+    pairs = [(f, call) for f, call in pairs if _step(f, call) or parameters is None or f.name == last.path]
     weights = [(file, call) for file, call in pairs if call or file.name == last.path]
     # A writer's file may have got another name out of the probe's sight.
     if not weights and (last.known_by != "writer" or any(in_scope(name, last.path) for name in calls)):
         weights = [(file, None) for file in _by_content([file for file, _ in pairs], last, parameters)]
     if not weights:
         return None
-    steps = {(call or file).step for file, call in weights}
+    steps = {_step(file, call) for file, call in weights}
     step = max(steps)
-    names = frozenset(file.name for file, call in pairs if (call or file).step in steps)
-    weights = [(file, call) for file, call in weights if (call or file).step == step]
-    return Checkpoint(weights, [file for file, call in pairs if (call or file).step == step], step, names)
+    names = frozenset(file.name for file, call in pairs if _step(file, call) in steps)
+    weights = [(file, call) for file, call in weights if _step(file, call) == step]
+    return Checkpoint(weights, [file for file, call in pairs if _step(file, call) == step], step, names)
+
+
+def _step(file: Changed, call: Event | None) -> int:
+    """The step of a checkpoint. A child process that writes one has counted none itself."""
+    return call.step if call and call.step else file.step
 
 
 def _call(file: Changed, calls: dict[str, Event]) -> Event | None:
@@ -73,7 +78,7 @@ def _call(file: Changed, calls: dict[str, Event]) -> Event | None:
 def _by_content(files: list[Changed], last: Save, parameters: int | None) -> list[Changed]:
     """Find the state among files whose writer the probe does not know."""
     found = [file for file in files if not file.is_text]
-    if not found and not last.has_weights:
+    if not found and last.form == "text":
         found = [file for file in files if not file.is_restless] or files
     size = sum(file.entry.size for file in found)
     return found if max(8 * size, FEW_PARAMETERS) >= (parameters or 0) else []

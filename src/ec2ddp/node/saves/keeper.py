@@ -10,7 +10,7 @@ import time
 from typing import Callable, Literal, NamedTuple, Protocol
 
 from ec2ddp.core import parallel
-from ec2ddp.core.files.copying import copy_file, move_file, remove_files, require_space
+from ec2ddp.core.files.copying import copy_file, remove_files, require_space
 from ec2ddp.core.files.documents import read_listing, write_text
 from ec2ddp.core.files.listing import PARTIAL, Listing, changed, signature, total_size
 from ec2ddp.core.paths import Root, RunPaths
@@ -26,12 +26,11 @@ from ec2ddp.node.saves.merging import is_deleted
 from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
+from ec2ddp.node.saves.renames import Renames
 from ec2ddp.node.saves.scanning import MAX_OPENED, Scanner, walk
 from ec2ddp.node.saves.staging import Stager, Taken
 from ec2ddp.node.saves.watcher import Changed, Watcher
 
-# A rank that renames a folder by itself, as rank 0 has, does so within this time.
-OWN_MOVE_S = 2
 # A file's time is that of the kernel's last tick.
 FILE_TICK_S = 0.01
 
@@ -55,8 +54,6 @@ class Look(NamedTuple):
 
     files: list[Changed]
     deleted: list[str]
-    # Whether a folder that another node has renamed has yet to be renamed here.
-    is_moving: bool
     cpu_s: float
 
 
@@ -97,8 +94,7 @@ class Keeper:
         self._gone: list[str] = []
         self._opened_in: dict[str, int] = {}
         self._folders: set[str] = set()
-        self._moves: list[tuple[float, Event]] = []
-        self._own_moves: set[tuple[str, str]] = set()
+        self._renames = Renames(self._places, rank)
 
     def look_into(self, pid: int) -> None:
         """Find paths outside the job's own folders as this process does, which is in its container."""
@@ -150,6 +146,7 @@ class Keeper:
     def lay_out(self, save: Save, attempt: int) -> str | None:
         """Make the job's files exactly this save. Returns any damage that it has."""
         with self._lock:
+            self._places.aliases.clear()
             self._scanner.include({f.name for f in save.checkpoint if not self._scanner.is_walked(f.name)})
             try:
                 restore.lay_out(
@@ -221,7 +218,6 @@ class Keeper:
                 self._logs.add(event.name)
             elif event.kind in ("removed", "moved"):
                 self._folders.add(f"{event.name}/")
-                self._own_moves.add((event.name, event.detail))
             told += [] if event.kind in ("opened", "appends", "writing", "removed") else [event]
         offset = self._steps.offset(self.probes.progress())
         return Pulse(
@@ -232,9 +228,11 @@ class Keeper:
         """Say what has changed, once the folders that other nodes have renamed are renamed here."""
         with self._lock:
             began = time.thread_time()
-            self._moves += [(time.monotonic(), move) for move in moves if move.node != self._plan.node_rank]
-            self._moves = [(at, move) for at, move in self._moves if not self._carry(move, at, moment)]
             self._looked_at, self._listing = time.monotonic(), self._scanner.scan()
+            for move in (move for move in moves if move.node != self._plan.node_rank):
+                self._scanner.notice(move)
+            for name in self._renames.apply(self._listing, moves, self._step_finder(), bool(moment)):
+                self._watcher.saved.pop(name, None)
             if moment == "last":
                 self._listing.update(
                     {**outputs.written_through_links(self._paths), **self._scanner.named_outputs()}
@@ -247,7 +245,7 @@ class Keeper:
             gone = (self._watcher.saved.keys() | self._folders) - self._listing.keys()
             self._gone = [name for name in gone if self._places.is_mine(name) and not self._is_folder(name)]
             self._stager.read_small(file for file in look if moment == "step" or file.is_restless)
-            return Look(look, self._gone, bool(self._moves), time.thread_time() - began)
+            return Look(look, self._gone, time.thread_time() - began)
 
     def _is_folder(self, name: str) -> bool:
         return name.endswith("/") and os.path.isdir(self._places.path(name))
@@ -258,32 +256,12 @@ class Keeper:
 
         def step_of(name: str, when: float) -> int:
             latest = step_at(when + FILE_TICK_S)
-            told = self._opened_in.get(name, latest)
+            told = self._opened_in.get(name.rstrip("/"), latest)
+            if name.endswith("/"):  # A folder's time is that of its last file.
+                return told
             return told if step_at(when - FILE_TICK_S) - 1 <= told <= latest else latest
 
         return step_of
-
-    def _carry(self, move: Event, at: float, moment: Moment | None) -> bool:
-        """Rename here what another node has, as a shared disk would. Returns whether that is settled."""
-        places, is_own = self._places, (move.name, move.detail) in self._own_moves
-        listing = self._scanner.scan() if not is_own and self._is_folder(f"{move.name}/") else {}
-        found = {name: entry for name, entry in listing.items() if is_within(name, move.name)}
-        if found and not moment and time.monotonic() - at < OWN_MOVE_S:
-            return False
-        self._scanner.notice(move)
-        step_of, held = self._step_finder(), self._open_anywhere() if found else None
-        for name, entry in sorted(found.items(), reverse=True):
-            path = places.path(name)
-            with contextlib.suppress(OSError):
-                if name.endswith("/"):
-                    if moment:  # Otherwise a rank may be about to write there.
-                        os.rmdir(path)
-                # Later files are the next checkpoint's, on their way to the same folder.
-                elif step_of(name, entry.modified_ns / 1e9) <= move.step and os.path.realpath(path) not in (
-                    held or ()
-                ):
-                    move_file(path, places.path(move.detail + name[len(move.name) :]))
-        return True
 
     def stage(self, names: list[str], copied: list[str], is_last: bool) -> dict[str, Taken]:
         """Keep these files as the last look found them. Those that have changed since are left out."""
@@ -303,7 +281,7 @@ class Keeper:
             stale = self._remove([n for n in self._listing if is_deleted(n, gone)] if gone else [], save)
             entries = {name: self._looked[name].entry for name in taken}
             self._watcher.agree(entries, [*self._gone, *stale], self._looked_at)
-            self._folders, self._own_moves = self._folders - {*gone, *self._gone}, set()
+            self._folders -= {*gone, *self._gone}
             self._opened_in = dict(list(self._opened_in.items())[-MAX_OPENED:])
 
     def _remove(self, names: list[str], save: Save) -> list[str]:
@@ -332,23 +310,22 @@ class Keeper:
         self.node_store.record(count, saved_at)
 
     def written(self) -> Listing:
-        """The closed files and the folders that the job has made in the working folder in this attempt."""
+        """The files and folders that the job has made in the working folder in this attempt."""
         fresh = changed(self._scanner.scan(), self._at_start)
-        held = self._workload.open_files() or () if fresh else ()
-        return {
-            name: entry
-            for name, entry in fresh.items()
-            if not name.startswith(("/", ASIDE)) and os.path.realpath(self._places.path(name)) not in held
-        }
+        return {name: entry for name, entry in fresh.items() if not name.startswith(("/", ASIDE))}
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self._places.path(name))
 
     def receive(self, offers: list[Listing]) -> int:
         """Copy each node's offer here. Returns the number of files."""
-        size = 0
+        size, held = 0, self._workload.open_files() or ()
         for rank, offer in enumerate(offers):
-            offer = changed(offer, self._at_start)
+            offer = {
+                n: e
+                for n, e in changed(offer, self._at_start).items()
+                if f"{self._real_work}/{n}" not in held
+            }
             files = {name: entry for name, entry in offer.items() if not name.endswith("/")}
             for name in offer.keys() - files.keys():
                 os.makedirs(self._places.path(name), exist_ok=True)

@@ -70,8 +70,8 @@ class Save:
     groups: list[dict[str, int]] = field(default_factory=list)
     # How the checkpoint is known: by a writer that the probe saw, by the job's steps or flag, or not at all.
     known_by: Literal["writer", "job", "guess"] = "guess"
-    # Whether it has had other files than text, which is then no checkpoint by itself.
-    has_weights: bool = False
+    # Whether the checkpoint is text, weights, or known to have the optimizer too.
+    form: Literal["text", "weights", "whole"] = "text"
     # An attempt starts from a "whole" one. "behind" is whole too, but of an attempt that ignored a better
     # one. "partial" is of no one moment, and only for `fetch`.
     kind: Literal["whole", "behind", "partial"] = "whole"

@@ -27,7 +27,6 @@ class Observer:
         # By node and pid, the processes that have imported PyTorch, and so may yet take a step.
         self.with_torch: set[tuple[int, str]] = set()
         self._moves: list[Event] = []
-        self._is_moving = False
         # The last look: what it found, when, at which step of the slowest rank, and at what cost.
         self.files: list[Changed] = []
         self.deleted: list[list[str]] = []
@@ -60,7 +59,7 @@ class Observer:
     @property
     def is_moving(self) -> bool:
         """Whether a folder that one node has renamed has yet to be renamed on the others."""
-        return bool(self._moves) or self._is_moving
+        return bool(self._moves)
 
     @property
     def has_changes(self) -> bool:
@@ -76,7 +75,7 @@ class Observer:
         looks = self._ledger.each(lambda _, keeper: keeper.look(moves, moment))
         self.files = [file._replace(node=node) for node, look in enumerate(looks) for file in look.files]
         self.deleted = [look.deleted for look in looks]
-        self._is_moving, self.cpu_s = any(look.is_moving for look in looks), max(look.cpu_s for look in looks)
+        self.cpu_s = max(look.cpu_s for look in looks)
         self.looked_at = time.monotonic()
         self.took_s = self.looked_at - began
         if self.files and moment != "step":  # A writer may have begun or returned meanwhile.

@@ -60,12 +60,15 @@ class Places:
         self.is_users_folder = bool(plan.about.batch) and not is_within(
             self._work, os.path.realpath(os.path.dirname(paths.root.path))
         )
+        # By the names that they have in a save, files that have yet to be renamed on this node's disk.
+        self.aliases: dict[str, str] = {}
         self.container_root = ""
         self.leaves_work = plan.uses_head_folder
         # Set where another node sees the same --checkpoint, and looks after it.
         self.leaves_checkpoint = plan.uses_head_folder
 
     def path(self, name: str) -> str:
+        name = self.aliases.get(name, name)
         is_elsewhere = name.startswith("/") and not is_within(name, self.checkpoint)
         return (self.container_root if is_elsewhere else "") + path_of(self.paths, name)
 

@@ -40,16 +40,23 @@ def key_of(file: Changed) -> str:
     return f"{file.node} {pattern_of(file.name)}"
 
 
-def cut_short(files: Sequence[Changed], is_at_step: bool) -> str | None:
+def cut_short(files: Sequence[Changed], groups: Sequence[Group], is_at_step: bool) -> str | None:
     """Name a file that is half written. At a step only an open one can be."""
     for file in files:
         if file.is_log or file.is_gone or (is_at_step and not file.is_open):
             continue
-        if file.is_complete is False:
+        if file.is_complete is False and not _is_left_so(file, files, groups):
             return f"{shown(file.name)} on node{file.node} is cut short"
         if file.is_open and not (file.is_complete or (file.is_text and file.entry.size and not is_at_step)):
             return f"{shown(file.name)} on node{file.node} is still being written"
     return None
+
+
+def _is_left_so(file: Changed, files: Sequence[Changed], groups: Sequence[Group]) -> bool:
+    """Whether the job has closed it and gone on to others, and has never had its like in a checkpoint."""
+    later = {pattern_of(one.name) for one in files if one.writes and one.age_s < file.age_s - 1}
+    is_known = pattern_of(file.name) in later or any(key_of(file) in group for group in groups)
+    return bool(later) and not (file.is_open or is_known)
 
 
 def last_round(

@@ -186,9 +186,19 @@ class Probes:
                     page[at.LEASE] = now + at.LEASE_S
                 page[at.BAR] = self._bar
 
+    def _furthest(self) -> memoryview[float] | None:
+        """The page with the most steps, of a live process if one has any. A job may run in stages."""
+        with self._lock:
+            self._refresh()
+            ranked = {
+                pid: (bool(page[at.STEPS]) and pid not in self._ended, page[at.STEPS])
+                for pid, page in self._pages.items()
+            }
+            return self._pages[max(ranked, key=ranked.__getitem__)] if ranked else None
+
     def step_finder(self) -> Callable[[float], int]:
         """A function that says how many steps had begun at a time."""
-        page = max(self._refresh(), key=lambda page: page[at.STEPS], default=None)
+        page = self._furthest()
         steps = int(page[at.STEPS]) if page else 0
 
         def step_at(when: float) -> int:
@@ -200,7 +210,7 @@ class Probes:
         return step_at
 
     def progress(self) -> Pace | None:
-        page = max(self._refresh(), key=lambda page: page[at.STEPS], default=None)
+        page = self._furthest()
         if not page or not (steps := int(page[at.STEPS])):
             return None
         # The first step holds the compiling and the warm-up.

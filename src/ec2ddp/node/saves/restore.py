@@ -94,6 +94,12 @@ def lay_out(
             _set_aside(places, name, paths.incomplete)
         else:
             _set_aside(places, name, f"{paths.undone}/{attempt}")
+    if attempt is not None and not (places.leaves_work or places.is_users_folder):
+        removed = read_listing(paths.deployed).keys() - present.keys() - deleted - save.seen_by(rank).keys()
+        removed = {
+            n for n in removed if not (is_within(n, places.checkpoint) or os.path.lexists(places.path(n)))
+        }
+        lost += [name for name in removed if not _take_from_deploy(paths, name, kept)]
     _remove_folders(places, present, {*save.seen_by(rank), *kept})
     if torn:
         note(f"a checkpoint was half written; set aside {', '.join(sorted(torn)[:5])}")
@@ -124,10 +130,11 @@ def _is_cut_short(path: str) -> bool:
 
 
 def _take_from_deploy(paths: RunPaths, name: str, deployed: Listing) -> bool:
-    """Put back a file of the project that the job has changed, if the node still has it."""
+    """Put back a file of the project that the job has changed or deleted, if the node still has it."""
     for path in glob.glob(f"{glob.escape(paths.root.common)}/code/*/{glob.escape(name)}"):
         if signature(os.lstat(path)) == deployed[name]:
-            move_file(f"{paths.work}/{name}", f"{paths.incomplete}/{name}")
+            if os.path.lexists(f"{paths.work}/{name}"):
+                move_file(f"{paths.work}/{name}", f"{paths.incomplete}/{name}")
             copy_file(path, f"{paths.work}/{name}")
             return True
     return False
@@ -136,8 +143,7 @@ def _take_from_deploy(paths: RunPaths, name: str, deployed: Listing) -> bool:
 def _remove_folders(places: Places, present: Listing, staying: set[str]) -> None:
     """Remove the empty folders that the job has made since. A script may resume from the newest it finds."""
     staying |= {folder for name in staying for folder in folders_of(name)}
-    emptied = {os.path.dirname(name) + "/" for name in present if name.startswith("/")}
-    for name in sorted({name for name in present if name.endswith("/")} | emptied, reverse=True):
+    for name in sorted({name for name in present if name.endswith("/")}, reverse=True):
         is_top = name.startswith("/") and name == f"{places.checkpoint}/"
         if name not in staying and not is_top:
             with contextlib.suppress(OSError):

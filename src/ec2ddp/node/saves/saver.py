@@ -153,7 +153,7 @@ class Saver:
             seen.look("step")
             if not bar.is_standing(lift=self._outrun < MAX_OUTRUN):
                 return "the ranks did not stand still"
-            if doubt := plain_rule.cut_short(seen.scope, is_at_step=True):
+            if doubt := plain_rule.cut_short(seen.scope, (), is_at_step=True):
                 self._saved_at = time.monotonic()  # A thread of the job's own is writing. Give it time.
                 return doubt
             return self._save(seen.checkpoint(self._builder.last))
@@ -165,7 +165,7 @@ class Saver:
         bar, seen, last, scope = self._bar, self._seen, self._builder.last, self._seen.scope
         if bar.is_writing or seen.is_moving or (bar.has_lost_one and failed is None):
             return _WRITING
-        if doubt := plain_rule.cut_short(scope, is_at_step=False):
+        if doubt := plain_rule.cut_short(scope, last.groups, is_at_step=False):
             return doubt
         new, has_steps = seen.checkpoint(last), bar.is_usable
         whole = {event.name for event in seen.wrote if event.detail.startswith(("whole", "fit"))}

@@ -18,6 +18,7 @@ FOLDER = Entry(0, 0, stat.S_IFDIR | 0o755)
 _CACHES = frozenset(("__pycache__", ".venv", ".pixi"))
 # A virtual or conda environment has one of these at its top.
 _ENVIRONMENT = frozenset(("pyvenv.cfg", "conda-meta"))
+_EVERYBODYS = frozenset(("/", "/tmp", HOME.rstrip("/")))
 MAX_OPENED = 10_000
 
 
@@ -94,7 +95,11 @@ class Scanner:
         for name in self._elsewhere | self._saved_elsewhere:
             walk(places.path(name), name, found)
         listing.update(
-            {n: e for n, e in found.items() if e.modified_ns > began_ns or n in self._saved_elsewhere}
+            {
+                n: e
+                for n, e in found.items()
+                if e == FOLDER or e.modified_ns > began_ns or n in self._saved_elsewhere
+            }
         )
         return listing
 
@@ -119,8 +124,9 @@ class Scanner:
             self._elsewhere.update(one for one, step in self._opened.items() if self._is_beside(one, step))
         else:
             self._opened.pop(name, None)
-            self._opened[name] = event.step
-            self._elsewhere.update([name] if self._is_beside(name, event.step) else [])
+            # What the job only appends to may be anybody's, and is never rolled back.
+            self._opened[name] = -1 if event.kind == "appends" else event.step
+            self._elsewhere.update([name] if self._is_beside(name, self._opened[name]) else [])
             if len(self._opened) > MAX_OPENED:
                 del self._opened[next(iter(self._opened))]
         if len(self._elsewhere) > before:
@@ -129,7 +135,12 @@ class Scanner:
 
     def _is_beside(self, name: str, step: int) -> bool:
         writer = self._last_writer
-        return bool(writer and writer.step == step and is_within(name, os.path.dirname(writer.name) or name))
+        if not writer or writer.step != step:
+            return False
+        folder = os.path.dirname(writer.name)
+        if folder in _EVERYBODYS:  # Libraries make their caches there.
+            return os.path.dirname(name) == folder and os.path.isfile(self._places.path(name))
+        return is_within(name, folder)
 
     def named_outputs(self) -> Listing:
         """What the job has written below a path that its arguments name, as in `--output_dir /tmp/x`."""
@@ -139,6 +150,8 @@ class Scanner:
         paths = [re.sub("^-[^=]*=|^[\\w.]+=", "", word).strip("'\"") for word in words]
         tops = {self._places.name(os.path.expanduser(path).rstrip("/")) for path in paths if path[:1] in "/~"}
         for name in self._opened:
-            if any(is_within(name, top) for top in tops - {"/tmp", HOME.rstrip("/")}):
+            if os.path.isfile(self._places.path(name)) and any(
+                is_within(name, top) for top in tops - _EVERYBODYS
+            ):
                 walk(self._places.path(name), name, listing)
         return listing

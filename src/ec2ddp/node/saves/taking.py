@@ -10,7 +10,7 @@ from typing import Container, Sequence
 from ec2ddp.core.files.documents import read_listing
 from ec2ddp.node.saves import merging, plain_rule
 from ec2ddp.node.saves.checkpoints import Checkpoint
-from ec2ddp.node.saves.latest import latest_of
+from ec2ddp.node.saves.latest import form_of, is_export, latest_of
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import File, Role, Save, shown
 from ec2ddp.node.saves.observing import Observer
@@ -53,7 +53,12 @@ class SaveBuilder:
         """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
         self.check_start(has_checkpoint=bool(new and new.step))
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
-        new = None if new and not is_last and self._is_set_up(new) else new
+        if (
+            new
+            and not self._is_more(new)
+            and (is_export(new, last) or (not is_last and self._is_set_up(new)))
+        ):
+            new = None
         state = set(new.names if new else ())
         files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
         is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
@@ -85,6 +90,10 @@ class SaveBuilder:
         seen.forget(calls)
         return True
 
+    def _is_more(self, new: Checkpoint) -> bool:
+        """Whether the plain rule has taken the first files of this step's checkpoint already."""
+        return bool(self._checkpoint and new.step and self._checkpoint.step == new.step)
+
     def _is_set_up(self, new: Checkpoint) -> bool:
         """Whether a job whose first step may be yet to come has written these for the first time."""
         files, path = [file for file, _ in new.weights], self.last.path
@@ -108,24 +117,34 @@ class SaveBuilder:
 
     def _with_checkpoint(self, new: Checkpoint, fresh: list[File]) -> Save:
         before, last, seen = self._checkpoint, self.last, self._seen
-        # The plain rule may have taken the first files of this step's.
-        if is_more := bool(before and new.step and before.step == new.step):
+        if is_more := self._is_more(new):
             new = replace(new, weights=[*(before.weights if before else ()), *new.weights])
         self._checkpoint, step = new, new.step and new.step + seen.bar.offset
         calls = [call for _, call in sorted(new.weights, key=lambda pair: -pair[0].age_s) if call]
         is_behind = self._is_ignored and step < self._start.step
+        if is_behind and last.kind == "whole" and self._leaves_start_alone(fresh):
+            # It may be skipping work that is done, as a loop over folds does. One save can hold both.
+            return replace(last, count=last.count + new.names.isdisjoint(file.name for file in last.files))
         return replace(
             last,
             count=last.count + (not (is_more or is_behind)),
             saved_at=time.time() - (time.monotonic() - seen.looked_at) - min(f.age_s for f in new.files),
-            latest=latest_of(new, last, fresh),
+            latest=latest_of(new, last, fresh, [file for file in seen.files if file.name.endswith("/")]),
             step=step,
             fits={**last.fits, **{c.detail[len("fit ") :]: c.name for c in calls if c.detail[:3] == "fit"}},
             groups=plain_rule.learn(last.groups, new.files, is_more),
             known_by="writer" if calls else last.known_by,
-            has_weights=any(not file.is_text for file, _ in new.weights),
+            form=form_of(new),
             kind="behind" if is_behind else "whole",
             work_folders=sorted({*last.work_folders, *seen.bar.work_folders}),
+        )
+
+    def _leaves_start_alone(self, fresh: list[File]) -> bool:
+        """Whether the checkpoint that the attempt started from is still as it was."""
+        touched = {*(file.name for file in fresh), *(name for part in self._seen.deleted for name in part)}
+        start = self._start
+        return touched.isdisjoint(
+            f.name for f in start.checkpoint if is_within(f.name, start.latest) or start.latest == "."
         )
 
     def _with_files(self, save: Save, fresh: list[File]) -> Save:
@@ -151,11 +170,18 @@ class SaveBuilder:
 
 
 def _dropped(save: Save, files: list[File]) -> list[str]:
-    """What nodes delete from their disks, since another has. That is only what is surely the checkpoint."""
+    """What nodes delete from their disks, since another has: old checkpoints, where a newer one stands.
+
+    Anything else may be a node's own, which the job still needs there.
+    """
     names = {file.name for file in save.files}
-    if not (save.path or save.known_by == "writer"):
-        return []
-    return [f.name for f in files if f.name not in names and (f.is_checkpoint or f.name.endswith("/"))]
+    kinds = {(file.writer, pattern_of(file.name)) for file in save.checkpoint}
+    return [
+        file.name
+        for file in files
+        if file.name not in names
+        and (file.name.endswith("/") or (file.writer, pattern_of(file.name)) in kinds)
+    ]
 
 
 def stage(

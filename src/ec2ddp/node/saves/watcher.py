@@ -90,7 +90,7 @@ class Watcher:
                 is_held = bool(file.opened) and os.path.realpath(self._path(name)) in held
                 # One that has changed again may have been open when it was listed.
                 if is_held or (file.opened and _entry_of(self._path(name)) == file.entry):
-                    _settle(file, is_held, now, is_at_step)
+                    _settle(name, file, is_held, now, is_at_step)
         self._looked = now
         # What has been deleted again still shows which nodes have been through a checkpoint.
         files.update({n: file for n, file in self._files.items() if file.writes and n not in listing})
@@ -144,14 +144,15 @@ def _sample(descriptor: int, size: int) -> int:
     return zlib.crc32(os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length))
 
 
-def _settle(file: _History, is_held: bool, now: float, is_at_step: bool) -> None:
+def _settle(name: str, file: _History, is_held: bool, now: float, is_at_step: bool) -> None:
     if is_held:
         # Only a thread of the job's own could be writing a checkpoint at a step.
         is_under_way = file.is_complete is False or (file.was_closed and file.is_anew)
-        is_logged_to = not is_under_way and (is_at_step or (file.is_text and file.entry.size > 0))
+        is_text = file.is_text and (file.entry.size > 0 or name.endswith(".json"))
+        is_logged_to = (is_text or not is_under_way) if is_at_step else (is_text and not is_under_way)
         file.is_log |= is_logged_to or now - (file.opened or now) > HELD_S
         return
-    if file.is_anew and not (file.is_log and not file.was_closed):
+    if file.is_anew and not (file.is_log and file.is_text and not file.was_closed):
         file.writes, file.is_log = [file.changed, *file.writes][:MAX_WRITES], False
     file.opened, file.is_anew, file.was_closed = None, False, True
 

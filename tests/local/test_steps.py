@@ -31,6 +31,15 @@ def steps(count, seconds=0.02):
         ec2ddp_job.step()
         time.sleep(seconds)
 
+def meet(name):
+    (marks / f"{name}-{rank}").touch()
+    while not (marks / f"{name}-{1 - rank}").exists():
+        time.sleep(0.002)
+
+def steps_together(name, count):
+    for number in range(count):
+        meet(f"{name}{number}"), steps(1)
+
 def steps_until_saved(count):
     state = pathlib.Path(os.environ["EC2DDP_RUN_FOLDER"], "state.json")
     while json.loads(state.read_text()).get("saves", 0) < count:
@@ -71,9 +80,9 @@ def test_logs_roll_back_with_the_save_and_their_tails_are_fetched(one_node):
             steps(7), print("kept", file=open("rows.csv", "a"), end="")
             save("last.pkl", 7), steps_until_saved(1)
             steps(3), print(" undone", file=open("rows.csv", "a"), end=""), os.mkdir("step-10")
-            open("echo.py", "w").write("spoilt"), steps(1)
+            open("echo.py", "w").write("spoilt"), os.unlink("count.py"), steps(1)
             os._exit(3)
-        print("project", open("echo.py").read() != "spoilt")
+        print("project", open("echo.py").read() != "spoilt" and os.path.exists("count.py"))
     """
     output = train(one_node, job, "--restarts", 1).stdout
     assert "found 7 kept [" in output and "step-10" not in output and "project True" in output
@@ -195,6 +204,88 @@ def test_status_has_the_step_and_a_silent_job_that_steps_is_not_hung(one_node):
     )
     assert run["state"] == "running" and run["step_seconds"] >= 0.25 and run["total_steps"] is None
     assert re.search(r"running .* \d+, 0\.\d+ s each", one_node.ec2ddp("status").stdout)
+
+
+def test_a_node_s_own_renames_and_scratch_files_are_left_to_it(two_nodes):
+    job = """
+        import shutil
+        steps_together("a", 3)
+        save(f"cache/shard{rank}.pkl", 1), save(f"tmp/model{rank}.pkl", 1), time.sleep(2.5 * rank)
+        save(f"tmp/optim{rank}.pkl", 1), os.rename("tmp", "step-1"), steps_together("b", 30)
+        rank or shutil.rmtree("cache")
+        save(f"step-2/model{rank}.pkl", 2), steps_together("c", 60)
+        print("has", rank and load("cache/shard1.pkl"), sorted(os.listdir("step-1")))
+    """
+    assert "has 1 ['model1.pkl', 'optim1.pkl']" in train(two_nodes, job).stdout
+
+
+def test_a_folder_that_rank_0_renames_has_every_shard_though_no_step_follows(two_nodes):
+    job = """
+        if not is_first():
+            sys.exit(print("found", sorted(os.listdir("step-1")), os.path.exists("tmp")))
+        steps_together("a", 3), save(f"tmp/shard{rank}.pkl", 1), meet("written")
+        rank or os.rename("tmp", "step-1")
+        while '"saves":1' not in open(os.environ["EC2DDP_RUN_FOLDER"] + "/state.json").read():
+            time.sleep(0.1)
+        os._exit(3)
+    """
+    assert (
+        train(two_nodes, job, "--restarts", 1).stdout.count("found ['shard0.pkl', 'shard1.pkl'] False") == 2
+    )
+
+
+def test_a_file_that_is_never_whole_holds_no_save_up(one_node):
+    job = """
+        metrics = open("metrics.json", "w")
+        steps(2), open("errors.json", "w").close(), save("last.pkl", 1), steps_until_saved(1)
+    """
+    train(one_node, job)
+    assert one_node.runs()[0]["saves"] == 1
+
+
+# As much of the Hugging Face Trainer as the probe touches. tests/frameworks has the real one.
+TRAINER = """
+import ec2ddp_job, os, types
+class Trainer:
+    def __init__(self, folder):
+        self.args = types.SimpleNamespace(output_dir=folder)
+        self.state = types.SimpleNamespace(global_step=0, max_steps=9)
+    def _get_output_dir(self, trial):
+        return self.args.output_dir
+    def _save_checkpoint(self, model, trial):
+        os.makedirs(folder := f"{self.args.output_dir}/checkpoint-{self.state.global_step}")
+        open(f"{folder}/model.bin", "wb").write(bytes(9))
+    def train(self, resume_from_checkpoint=None, then=None):
+        print("fit", self.args.output_dir, resume_from_checkpoint and os.path.relpath(resume_from_checkpoint))
+        if resume_from_checkpoint:
+            open(f"{resume_from_checkpoint}/model.bin").read()
+        else:
+            ec2ddp_job.step(), self._save_checkpoint(None, None), then()
+"""
+
+
+def test_each_fit_gets_its_own_checkpoint_though_the_script_skips_those_that_are_done(one_node):
+    (one_node.project / "transformers").mkdir()
+    (one_node.project / "transformers/trainer.py").write_text(TRAINER)
+    job = """
+        from transformers.trainer import Trainer
+        def after(fold):
+            steps_until_saved(fold + 1)
+            if fold and is_first(f"fold{fold}"):
+                os._exit(3)
+        for fold in range(3):
+            if not os.path.exists(f"done{fold}"):
+                Trainer(f"fold{fold}").train(then=lambda: after(fold))
+                open(f"done{fold}", "w").close(), steps(10)
+    """
+    fits = re.findall(r"\] fit (.*)", train(one_node, job, "--restarts", 2).stdout)
+    assert fits == [
+        "fold0 None",
+        "fold1 None",
+        "fold1 fold1/checkpoint-0",
+        "fold2 None",
+        "fold2 fold2/checkpoint-0",
+    ]
 
 
 SET_UP = """

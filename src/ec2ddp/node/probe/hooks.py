@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 _AUDITED = frozenset(("open", "os.mkdir", "os.rename", "shutil.rmtree"))
 # Stands for the result of a call that raised.
 _FAILED = object()
-_fits: list[int] = []
+# Each fit of this process: its trainer's id, and what tells it from the others in a later attempt.
+_fits: list[tuple[int, str]] = []
 # The kind and step of each checkpoint that Lightning's trainer has asked for, by its path.
 _lightning_calls: dict[str, tuple[str, int]] = {}
 
@@ -79,7 +80,7 @@ def _wrap(owner: Any, name: str, before: Before, after: After | None = None) -> 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         prepared, result = probe.safely(prepare, args, kwargs), _FAILED
-        if prepared and not after:
+        if prepared:
             args, kwargs = prepared[0].args, prepared[0].kwargs
         try:
             result = function(*args, **kwargs)
@@ -186,12 +187,25 @@ def _barrier(module: Any) -> None:
 
 
 def _begin_fit(
-    arguments: dict[str, Any], key: str, progress: Callable[[], tuple[float, int]], has_chosen: bool = False
+    arguments: dict[str, Any],
+    key: str,
+    outputs: list[Any],
+    progress: Callable[[], tuple[float, int]],
+    has_chosen: bool = False,
 ) -> bool:
-    """Hand a fit the checkpoint that it wrote in an earlier attempt, unless the script has chosen one."""
-    _fits.append(id(arguments["self"]))
+    """Hand a fit the checkpoint that it wrote in an earlier attempt, unless the script has chosen one.
+
+    A fit is known by where it is told to write, since a script may skip those that it has finished. Its first
+    is known until that has ended, even if each attempt has another folder.
+    """
+    import zlib
+
+    place = zlib.crc32(ascii([one and os.path.relpath(str(one)) for one in outputs]).encode())
+    name = f"{place}-{sum(other.startswith(f'{place}-') for _, other in _fits)}"
+    names = [name] if _fits else [name, "first"]
+    _fits.append((id(arguments["self"]), " ".join(names)))
     probe.framework = progress
-    path = probe.attempt["fits"].get(str(len(_fits)))
+    path = next(filter(None, map(probe.attempt["fits"].get, names)), None)
     if has_chosen or arguments.get(key) or not (path and os.path.exists(path)):
         return False
     arguments[key] = path
@@ -199,15 +213,23 @@ def _begin_fit(
     return True
 
 
+def _end_fit(_: Any, result: Any) -> None:
+    if result is not _FAILED:
+        probe.tell("fitted")
+
+
 def _kind_of_fit(trainer: Any, is_resumable: bool) -> str:
-    return f"fit {len(_fits)}" if is_resumable and _fits[-1:] == [id(trainer)] else ""
+    return f"fit {_fits[-1][1]}" if is_resumable and _fits and _fits[-1][0] == id(trainer) else ""
 
 
 def _transformers(module: Any) -> None:
     def train(arguments: dict[str, Any]) -> None:
         trainer = arguments["self"]
         _begin_fit(
-            arguments, "resume_from_checkpoint", lambda: (trainer.state.global_step, trainer.state.max_steps)
+            arguments,
+            "resume_from_checkpoint",
+            [trainer.args.output_dir],
+            lambda: (trainer.state.global_step, trainer.state.max_steps),
         )
 
     def target(arguments: dict[str, Any]) -> tuple[Any, str]:
@@ -215,7 +237,7 @@ def _transformers(module: Any) -> None:
         folder = f"{trainer._get_output_dir(arguments.get('trial'))}/checkpoint-{trainer.state.global_step}"
         return folder, _kind_of_fit(trainer, not getattr(trainer.args, "save_only_model", False)) or "named"
 
-    _wrap(module.Trainer, "train", train)
+    _wrap(module.Trainer, "train", train, _end_fit)
     _writer(module.Trainer, "_save_checkpoint", target)
 
 
@@ -234,7 +256,15 @@ def _lightning(module: Any) -> None:
 
         # Set by `trainer.ckpt_path = ...`. An earlier fit leaves that attribute set too, but not this.
         has_chosen = getattr(getattr(trainer, "_checkpoint_connector", None), "_user_managed", False)
-        if _begin_fit(arguments, "ckpt_path", progress, has_chosen) and not arguments.get("weights_only"):
+        outputs = [trainer.default_root_dir]
+        outputs += [
+            getattr(one, part, None)
+            for one in trainer.checkpoint_callbacks
+            for part in ("dirpath", "filename")
+        ]
+        if _begin_fit(arguments, "ckpt_path", outputs, progress, has_chosen) and not arguments.get(
+            "weights_only"
+        ):
             handed.add(arguments["ckpt_path"])
 
     def load(arguments: dict[str, Any]) -> None:
@@ -249,7 +279,7 @@ def _lightning(module: Any) -> None:
         return path, kind
 
     handed: set[str] = set()
-    _wrap(module.Trainer, "fit", fit)
+    _wrap(module.Trainer, "fit", fit, _end_fit)
     _writer(module.Trainer, "save_checkpoint", target)
     if "weights_only" in module.Trainer.fit.__wrapped__.__code__.co_varnames:
         _wrap(module._CheckpointConnector, "resume_start", load)

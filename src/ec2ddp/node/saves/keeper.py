@@ -22,7 +22,6 @@ from ec2ddp.node.runs.links import Links
 from ec2ddp.node.saves import manifests, outputs, restore
 from ec2ddp.node.saves.holdings import Holdings, NodeStore
 from ec2ddp.node.saves.manifests import Save
-from ec2ddp.node.saves.merging import is_deleted
 from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
@@ -202,6 +201,10 @@ class Keeper:
         # First, so that a writer which is seen to have returned has its event here too.
         ranks, told = self.probes.ranks(), []
         for event in self.probes.take_events():
+            if (
+                event.kind == "fitted" and self.probes.is_frozen
+            ):  # It has returned because it was told to stop.
+                continue
             is_move = event.kind in ("renamed", "moved")
             detail = self._places.name(event.detail) if is_move else event.detail
             event = Event(
@@ -278,7 +281,7 @@ class Keeper:
             return
         with self._lock:
             self._save, gone = save, set(deleted)
-            stale = self._remove([n for n in self._listing if is_deleted(n, gone)] if gone else [], save)
+            stale = self._remove(list(gone & self._listing.keys()), save)
             entries = {name: self._looked[name].entry for name in taken}
             self._watcher.agree(entries, [*self._gone, *stale], self._looked_at)
             self._folders -= {*gone, *self._gone}

@@ -121,6 +121,7 @@ class SaveBuilder:
             new = replace(new, weights=[*(before.weights if before else ()), *new.weights])
         self._checkpoint, step = new, new.step and new.step + seen.bar.offset
         calls = [call for _, call in sorted(new.weights, key=lambda pair: -pair[0].age_s) if call]
+        fits = [call for call in calls if call.detail.startswith("fit")]
         is_behind = self._is_ignored and step < self._start.step
         if is_behind and last.kind == "whole" and self._leaves_start_alone(fresh):
             # It may be skipping work that is done, as a loop over folds does. One save can hold both.
@@ -131,7 +132,7 @@ class SaveBuilder:
             saved_at=time.time() - (time.monotonic() - seen.looked_at) - min(f.age_s for f in new.files),
             latest=latest_of(new, last, fresh, [file for file in seen.files if file.name.endswith("/")]),
             step=step,
-            fits={**last.fits, **{c.detail[len("fit ") :]: c.name for c in calls if c.detail[:3] == "fit"}},
+            fits={**last.fits, **{key: c.name for c in fits for key in c.detail.split()[1:]}},
             groups=plain_rule.learn(last.groups, new.files, is_more),
             known_by="writer" if calls else last.known_by,
             form=form_of(new),
@@ -153,7 +154,12 @@ class SaveBuilder:
         of_project = gone & read_listing(self._ledger.paths.deployed).keys() if gone else set()
         has_latest = save.latest == "." or any(is_within(name, save.latest) for name in names)
         deleted = sorted({*save.deleted, *of_project} - names)
-        return replace(save, files=files, deleted=deleted, latest=save.latest if has_latest else "")
+        fits = {
+            key: name for key, name in save.fits.items() if key != "first" or "fitted" not in self._seen.seen
+        }
+        return replace(
+            save, files=files, deleted=deleted, fits=fits, latest=save.latest if has_latest else ""
+        )
 
     def take_partly(self, is_last: bool = False) -> None:
         """Store the outputs as they are, for `fetch` alone. A checkpoint that is under way can wait."""

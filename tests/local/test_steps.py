@@ -234,6 +234,26 @@ def test_a_folder_that_rank_0_renames_has_every_shard_though_no_step_follows(two
     )
 
 
+def test_among_many_files_one_that_another_program_changes_is_not_missed(one_node):
+    (
+        one_node.project / "safetensors"
+    ).mkdir()  # A writer that the probe knows, so that nothing is polled for.
+    (one_node.project / "safetensors/numpy.py").write_text(
+        "def save_file(text, filename): open(filename, 'w').write(text)"
+    )
+    for number in range(1100):
+        (one_node.project / f"{number}.txt").write_text("old")
+    job = """
+        from safetensors.numpy import save_file
+        print("found", os.path.exists("last") and open("last").read(), open("7.txt").read())
+        if is_first():
+            steps(2), save_file("1", "last"), steps_until_saved(1)
+            os.system("printf new > 7.txt"), save_file("2", "last")
+            steps_until_saved(2), os._exit(3)
+    """
+    assert "found 2 new" in train(one_node, job, "--restarts", 1).stdout
+
+
 def test_a_file_that_is_never_whole_holds_no_save_up(one_node):
     job = """
         metrics = open("metrics.json", "w")

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-POLL_S = 0.001
+POLL_S = 0.002
 # A job that never steps would otherwise pay for every barrier of its life.
 MAX_SHARED_BARRIERS = 100
 MAX_OPENED_IN_A_STEP = 100

@@ -30,6 +30,8 @@ from ec2ddp.node.saves.scanning import MAX_OPENED, Scanner, walk
 from ec2ddp.node.saves.staging import Stager, Taken
 from ec2ddp.node.saves.watcher import Changed, Watcher
 
+# Looking at more files than this would hold training up for some milliseconds.
+MANY_FILES = 1000
 # A file's time is that of the kernel's last tick.
 FILE_TICK_S = 0.01
 
@@ -91,6 +93,9 @@ class Keeper:
         self._looked: dict[str, Changed] = {}
         self._looked_at = 0.0
         self._gone: list[str] = []
+        self._assumed: Listing = {}
+        self._rewritten: set[str] = set()
+        self._was_wrong = False
         self._opened_in: dict[str, int] = {}
         self._folders: set[str] = set()
         self._renames = Renames(self._places, rank)
@@ -231,7 +236,7 @@ class Keeper:
         """Say what has changed, once the folders that other nodes have renamed are renamed here."""
         with self._lock:
             began = time.thread_time()
-            self._looked_at, self._listing = time.monotonic(), self._scanner.scan()
+            self._looked_at, self._listing = time.monotonic(), self._scanner.scan(self._assume(moment))
             for move in (move for move in moves if move.node != self._plan.node_rank):
                 self._scanner.notice(move)
             for name in self._renames.apply(self._listing, moves, self._step_finder(), bool(moment)):
@@ -244,11 +249,31 @@ class Keeper:
                 self._listing, self._open_anywhere, self._step_finder(), moment == "step"
             )
             self._looked = {file.name: file for file in look}
+            self._rewritten.update(self._looked.keys() & self._watcher.saved.keys())
             self._folders.update(name for name in self._looked if name.endswith("/"))
             gone = (self._watcher.saved.keys() | self._folders) - self._listing.keys()
             self._gone = [name for name in gone if self._places.is_mine(name) and not self._is_folder(name)]
             self._stager.read_small(file for file in look if moment == "step" or file.is_restless)
             return Look(look, self._gone, time.thread_time() - began)
+
+    def _assume(self, moment: Moment | None) -> Listing:
+        """Choose the files that are taken for unchanged while the ranks wait. `confirm` checks them later."""
+        is_worth_it = moment == "step" and len(self._watcher.saved) > MANY_FILES and not self._was_wrong
+        self._assumed = dict(self._watcher.saved) if is_worth_it else {}
+        self._was_wrong &= moment != "step"
+        for name in (*self._rewritten, *self._looked, *self._opened_in) if is_worth_it else ():
+            self._assumed.pop(name, None)
+        return self._assumed
+
+    def confirm(self) -> bool:
+        """Whether the files that the last look took for unchanged still are."""
+        with self._lock:
+            now = self._scanner.scan() if self._assumed else {}
+            listed = self._assumed.keys() & self._listing.keys()
+            wrong = {name for name in listed if now.get(name) != self._assumed[name]}
+            self._rewritten.update(wrong)
+            self._was_wrong = bool(wrong)
+            return not wrong
 
     def _is_folder(self, name: str) -> bool:
         return name.endswith("/") and os.path.isdir(self._places.path(name))

@@ -15,6 +15,7 @@ from ec2ddp.node.saves.places import ASIDE, HOME, SET_ASIDE, Places, is_within
 from ec2ddp.node.saves.probes import Event
 
 FOLDER = Entry(0, 0, stat.S_IFDIR | 0o755)
+_FILES = (stat.S_IFREG, stat.S_IFLNK)
 _CACHES = frozenset(("__pycache__", ".venv", ".pixi"))
 # A virtual or conda environment has one of these at its top.
 _ENVIRONMENT = frozenset(("pyvenv.cfg", "conda-meta"))
@@ -22,37 +23,44 @@ _EVERYBODYS = frozenset(("/", "/tmp", HOME.rstrip("/")))
 MAX_OPENED = 10_000
 
 
-def walk(path: str, name: str, listing: Listing) -> None:
-    """Add a file, or a folder with all that is below it, to a listing."""
+def walk(path: str, name: str, listing: Listing, assumed: Listing | None = None) -> None:
+    """Add a file, or a folder with all below it, to a listing. `assumed` files are only seen to be there."""
     with contextlib.suppress(OSError):
         if stat.S_ISREG((status := os.stat(path)).st_mode):
             listing[name] = signature(status)
     pending = [(path, f"{name}/" if name else "")]
     while pending:
         folder, prefix = pending.pop()
-        try:
-            with os.scandir(folder) as found:
-                entries = {entry.name: entry for entry in found}
-        except OSError:  # A running job may delete what is being listed.
-            continue
-        if folder != path and not _ENVIRONMENT.isdisjoint(entries):
-            continue
-        listing[prefix] = FOLDER
-        for base, entry in entries.items():
-            if base in _CACHES or base.endswith(PARTIAL) or base.startswith(".nfs0"):
-                continue
+        with contextlib.suppress(OSError):  # A running job may delete what is being listed.
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append((entry.path, f"{prefix}{base}/"))
-                elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
-                    status = entry.stat(follow_symlinks=False)
-                    # A third faster than `signature`, and training waits for this.
-                    listing[prefix + base] = tuple.__new__(
-                        Entry, (status.st_size, status.st_mtime_ns, status.st_mode)
-                    )
-            except OSError:
-                continue
+                names = os.listdir(descriptor)
+                if folder == path or _ENVIRONMENT.isdisjoint(names):
+                    listing[prefix] = FOLDER
+                    below = _list(descriptor, names, prefix, listing, assumed or {})
+                    pending += [(f"{folder}/{base}", f"{prefix}{base}/") for base in below]
+            finally:
+                os.close(descriptor)
     listing.pop("", None)
+
+
+def _list(folder: int, names: list[str], prefix: str, listing: Listing, assumed: Listing) -> list[str]:
+    """Add one folder's files, and return its folders. Training waits for this, so it spares every call."""
+    folders, new = [], tuple.__new__
+    for base in names:
+        if entry := assumed.get(name := prefix + base):
+            listing[name] = entry
+            continue
+        try:
+            status = os.lstat(base, dir_fd=folder)
+        except OSError:
+            continue
+        kind = status.st_mode & 0o170000
+        if kind == stat.S_IFDIR:
+            folders += [] if base in _CACHES or base.endswith(PARTIAL) else [base]
+        elif kind in _FILES and not base.endswith(PARTIAL) and base[:5] != ".nfs0":
+            listing[name] = new(Entry, (status.st_size, status.st_mtime_ns, status.st_mode))
+    return folders
 
 
 class Scanner:
@@ -78,11 +86,11 @@ class Scanner:
     def include(self, names: set[str]) -> None:
         self._saved_elsewhere = names
 
-    def scan(self) -> Listing:
+    def scan(self, assumed: Listing | None = None) -> Listing:
         places = self._places
         listing: Listing = {}
         if not (places.leaves_work or places.is_users_folder):
-            walk(places.paths.work, "", listing)
+            walk(places.paths.work, "", listing, assumed)
         if (top := places.checkpoint) and not places.leaves_checkpoint and f"{top}/" not in listing:
             walk(places.path(top), top, listing)
         for folder in SET_ASIDE:

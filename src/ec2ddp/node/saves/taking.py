@@ -50,7 +50,7 @@ class SaveBuilder:
             )
 
     def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
-        """Make a save of the last look. False if the checkpoint has changed before it could be copied."""
+        """Make a save of the last look. False if files have changed before they could be taken."""
         self.check_start(has_checkpoint=bool(new and new.step))
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
         if (
@@ -71,6 +71,8 @@ class SaveBuilder:
             for file in missed
             if not file.is_log
         ):
+            return False
+        if not all(ledger.each(lambda _, keeper: keeper.confirm())):
             return False
         for file in missed:
             ledger.note_once(

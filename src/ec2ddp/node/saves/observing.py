@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from ec2ddp.node.saves import checkpoints
 from ec2ddp.node.saves.bar import Bar
+from ec2ddp.node.saves.changes import Moment
 from ec2ddp.node.saves.checkpoints import Checkpoint, in_scope
-from ec2ddp.node.saves.keeper import Moment
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import Save, shown
 from ec2ddp.node.saves.places import is_within
 from ec2ddp.node.saves.plain_rule import key_of
-from ec2ddp.node.saves.probes import Event
+from ec2ddp.node.saves.probes import MOVES, Event
 from ec2ddp.node.saves.watcher import Changed
 
 
@@ -35,7 +35,7 @@ class Observer:
     def _take(self, event: Event) -> None:
         if event.kind == "wrote":
             self.wrote.append(event)
-        elif event.kind in ("renamed", "moved"):
+        elif event.kind in MOVES:
             is_written = any(is_within(one.name, event.name) for one in self.wrote)
             if event.kind == "moved" and (
                 is_written or event.step or is_within(event.detail, self._start.path)

@@ -23,6 +23,8 @@ BAR_S, BARRIER_S = 10, 3600
 # A rank that has died may have left a checkpoint half written, and its job fails within this time.
 REMEMBER_S = 5
 MEAN_OF_STEPS = 200
+# The events whose detail is a path: a file has been renamed, or a folder.
+MOVES = ("renamed", "moved")
 MAX_EVENTS = 100_000
 
 

@@ -12,7 +12,7 @@ from ec2ddp.core.files.documents import read_cache, write_json
 from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, signature
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.saves.places import ASIDE, HOME, SET_ASIDE, Places, is_within
-from ec2ddp.node.saves.probes import Event
+from ec2ddp.node.saves.probes import MOVES, Event
 
 FOLDER = Entry(0, 0, stat.S_IFDIR | 0o755)
 _FILES = (stat.S_IFREG, stat.S_IFLNK)
@@ -113,7 +113,7 @@ class Scanner:
 
     def notice(self, event: Event) -> None:
         """Follow a checkpoint that goes elsewhere, with what the job writes beside it in the same step."""
-        is_move = event.kind in ("renamed", "moved")
+        is_move = event.kind in MOVES
         name = event.detail if is_move else event.name
         if (
             not (is_move or event.kind in ("writing", "opened", "appends"))

@@ -62,6 +62,10 @@ class Runner:
         elif hello.purpose == "keeper":
             typing.cast(socket.socket, wire.stream).settimeout(None)  # The head may be busy with the store.
             serve_methods(wire, steps.keeper)
+        elif hello.purpose == "news":
+            typing.cast(socket.socket, wire.stream).settimeout(None)
+            while True:
+                steps.keeper.probes.stir(wire.receive(bool))
         elif hello.purpose == "blobs":
             steps.keeper.node_store.serve_blobs(wire)
         else:

@@ -14,6 +14,7 @@ from ec2ddp.core.files.documents import read_listing, write_text
 from ec2ddp.core.files.listing import PARTIAL, Listing, changed, signature, total_size
 from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.core.rpc import transfer
+from ec2ddp.core.rpc.client import kept_open
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import DamagedError, Ec2ddpError
 from ec2ddp.node.runs import format1, workspace
@@ -28,6 +29,8 @@ from ec2ddp.node.saves.progress import StepRecord, watch_reading
 from ec2ddp.node.saves.scanning import Scanner
 from ec2ddp.node.saves.staging import Taken
 from ec2ddp.node.saves.watcher import Changed
+
+NEWS_APART_S = 0.4
 
 
 class Pulse(NamedTuple):
@@ -64,6 +67,19 @@ class Keeper:
         self.guests: list[Keeper] = []
         self._is_laid_out, self._real_work = False, os.path.realpath(paths.work)
         self._begin(Save(paths.id), {})
+        if plan.node_rank:
+            threading.Thread(target=self._tell_head, daemon=True).start()
+
+    def _tell_head(self) -> None:
+        """Pass on that the ranks have news, so that the head need not keep asking."""
+        probes, connection = self.probes, kept_open(lambda: self._links.connect(0, "news"))
+        while probes.stirred.wait():
+            probes.stirred.clear()
+            is_urgent = probes.woken.is_set()
+            probes.woken.clear()
+            with contextlib.suppress(OSError, Ec2ddpError), connection() as wire:
+                wire.send(is_urgent)
+            probes.woken.wait(NEWS_APART_S)
 
     def _begin(self, save: Save, saved: Listing) -> None:
         self._save, self._at_start = save, dict(saved)

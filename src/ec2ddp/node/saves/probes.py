@@ -59,7 +59,8 @@ class Ranks(NamedTuple):
 class Probes:
     def __init__(self, paths: RunPaths, work: str, on_tick: Callable[[], object]) -> None:
         """Install the probe in the run's site folder. It reports no writes in `work`, which is watched."""
-        self.woken = threading.Event()
+        # Set when a rank waits or has written a checkpoint, and when one has done anything worth a look.
+        self.woken, self.stirred = threading.Event(), threading.Event()
         self._site, self._on_tick, self._lock = paths.site, on_tick, threading.RLock()
         self._pages: dict[int, memoryview[float]] = {}
         self._ended: dict[int, float] = {}
@@ -114,8 +115,12 @@ class Probes:
                 is_event = len(fields) == 4 and fields[2].isdecimal() and fields[0] != "waiting"
                 if is_event and len(self._events) < MAX_EVENTS:
                     self._events.append(Event(fields[0], fields[1], int(fields[2]), fields[3]))
-                if fields[0] in ("waiting", "wrote"):
-                    self.woken.set()
+                self.stir(is_urgent=fields[0] in ("waiting", "wrote"))
+
+    def stir(self, is_urgent: bool) -> None:
+        if is_urgent:
+            self.woken.set()
+        self.stirred.set()
 
     def take_events(self) -> list[Event]:
         with self._lock:

@@ -64,10 +64,20 @@ class Saver:
         threading.Thread(target=self._watch, args=(self._halted,), daemon=True).start()
 
     def _watch(self, halted: threading.Event) -> None:
-        since, woken = None, self._ledger.keepers[0].probes.woken
-        while True:
-            woken.wait(max(BUSY_POLL_S if since else IDLE_POLL_S, len(self._ledger.keepers) / 64))
-            woken.clear()
+        since, probes, turned = None, self._ledger.keepers[0].probes, 0.0
+        while not halted.is_set():
+            probes.woken.wait(max(BUSY_POLL_S if since else IDLE_POLL_S, len(self._ledger.keepers) / 64))
+            # Each turn takes a core from a rank, and all others wait for that one.
+            if not (
+                since
+                or probes.stirred.is_set()
+                or self._is_unsettled
+                or time.monotonic() > turned + RARE_LOOK_S
+            ):
+                continue
+            probes.woken.clear()
+            probes.stirred.clear()
+            turned = time.monotonic()
             with self._lock:
                 if halted.is_set():
                     return
@@ -115,6 +125,15 @@ class Saver:
             builder.take_partly()
             self._stored_at = time.monotonic()
         return doubt
+
+    @property
+    def _is_unsettled(self) -> bool:
+        """Whether files may be changing without the probe's knowledge."""
+        last = self._builder.last
+        is_unreported = bool(last.path) and last.known_by != "writer"
+        return is_unreported or any(
+            file.age_s < plain_rule.FIRST_REST_S and not file.is_log for file in self._seen.files
+        )
 
     @property
     def _apart_s(self) -> float:

@@ -235,9 +235,9 @@ def test_a_folder_that_rank_0_renames_has_every_shard_though_no_step_follows(two
 
 
 def test_among_many_files_one_that_another_program_changes_is_not_missed(one_node):
-    (
-        one_node.project / "safetensors"
-    ).mkdir()  # A writer that the probe knows, so that nothing is polled for.
+    # A stand-in for a writer that the probe knows, so that the files are looked at only at the bar.
+    (one_node.project / "safetensors").mkdir()
+    (one_node.project / "safetensors/__init__.py").touch()
     (one_node.project / "safetensors/numpy.py").write_text(
         "def save_file(text, filename): open(filename, 'w').write(text)"
     )

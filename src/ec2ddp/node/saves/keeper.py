@@ -163,7 +163,7 @@ class Keeper:
             self._changes.logs.update(
                 name for name, entry in prepared.items() if present.get(name) == entry and name not in saved
             )
-        self._steps.begin(save)
+        self._record_steps()  # The last that the attempt before has taken.
         attempt = {
             "unread": watch_reading(
                 self._places, [f for f in seen.values() if f.role == "state" and save.latest]
@@ -173,6 +173,7 @@ class Keeper:
             "nproc": plan.nproc,
         }
         self.probes.begin(attempt)
+        self._steps.begin(save)
 
     # While it goes
 

@@ -68,12 +68,9 @@ class Saver:
         while not halted.is_set():
             probes.woken.wait(max(BUSY_POLL_S if since else IDLE_POLL_S, len(self._ledger.keepers) / 64))
             # Each turn takes a core from a rank, and all others wait for that one.
-            if not (
-                since
-                or probes.stirred.is_set()
-                or self._is_unsettled
-                or time.monotonic() > turned + RARE_LOOK_S
-            ):
+            is_doubted = since and time.monotonic() < since + LATE_S
+            is_due = time.monotonic() >= turned + RARE_LOOK_S
+            if not (is_doubted or is_due or probes.stirred.is_set() or self._is_unsettled):
                 continue
             probes.woken.clear()
             probes.stirred.clear()
@@ -87,14 +84,10 @@ class Saver:
                 except Exception as error:  # Whatever it was, the ranks must not wait for it.
                     doubt = explain(error)
                     self._bar.let_go()
-                if (
-                    doubt
-                    and waited_s > COMPLAIN_AFTER_S
-                    and self._seen.checkpoint(last := self._builder.last)
-                ):
-                    self._ledger.note_once(
-                        f"{last.number}", f"warning: no save has been taken, because {doubt}"
-                    )
+                last = self._builder.last
+                if doubt and waited_s > COMPLAIN_AFTER_S and self._seen.checkpoint(last):
+                    complaint = f"warning: no save has been taken, because {doubt}"
+                    self._ledger.note_once(f"save {last.number}", complaint)
             since = (since or time.monotonic()) if doubt else None
 
     def _turn(self, waited_s: float) -> str | None:

@@ -214,7 +214,7 @@ class Guard:
             self.clock.sleep(max(0, min(NAP_S, self.look_every_s, due - self.clock.time())), self.socket)
 
     def let_runs_end(self) -> None:
-        """The door waits for the nodes too, because they mirror their outputs to it."""
+        """The door waits for the nodes too, because they store their runs on it."""
         started = self.peer_running = self.clock.monotonic()
         with contextlib.suppress(Exception):
             while self.clock.monotonic() - started < GRACE_S:

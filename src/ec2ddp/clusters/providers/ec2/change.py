@@ -107,7 +107,7 @@ class Ec2Change:
             raise Ec2ddpError("\n".join(f"{name}: {why}" for name, why in refused.items()))
         if p.to_remove and self._record.lacks_address:
             addresses.release_those_of(aws, self._label, p.to_remove)
-        if p.to_start:  # First, so that a bastion's mirror can be fetched even if no node is to be had.
+        if p.to_start:  # First, so that the store on a bastion can be fetched even if no node is to be had.
             self._console.say(f"Starting {count(len(p.to_start), 'host')}")
             instances.start(aws, [instance.id for instance in p.to_start], self._console)
         if p.missing_ranks:
@@ -260,7 +260,7 @@ class Ec2Change:
         restarted = {instance.id for instance in p.to_start}
         if self._record.spot and restarted:
             self._console.say(
-                "The bastion stays up for 15 minutes or more, so `ec2ddp fetch` can read its mirror"
+                "The bastion stays up for 15 minutes or more, so `ec2ddp fetch` can read the store on it"
             )
             restarted.clear()
         instances.stop(

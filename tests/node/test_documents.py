@@ -60,8 +60,6 @@ EVERY_DECLARATION = """
 import importlib, inspect, pkgutil, sys, ec2ddp
 from ec2ddp.core import codec
 for found in pkgutil.walk_packages(ec2ddp.__path__, "ec2ddp."):
-    if found.name.endswith("sitecustomize"):  # Importing it would start the probe.
-        continue
     for thing in vars(importlib.import_module(found.name)).values():
         is_operation = inspect.isfunction(thing) and "caller" in thing.__annotations__
         if is_operation or (hasattr(thing, "_fields") and thing.__module__ == found.name):

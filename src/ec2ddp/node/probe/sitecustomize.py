@@ -3,14 +3,21 @@
 import os
 import sys
 
-_folder, _self = os.path.dirname(__file__), sys.modules.pop(__name__)
-try:
-    __import__("ec2ddp_probe.start", fromlist=["start"]).start(_folder)
-except Exception as error:
-    if not os.path.exists(f"{_folder}/told"):
+
+def _start(folder: str) -> None:
+    try:
+        __import__("ec2ddp_probe.start", fromlist=["start"]).start(folder)
+    except Exception as error:
+        try:
+            os.mkdir(f"{folder}/told")  # So that one process says it.
+        except OSError:
+            return
         print(f"ec2ddp: warning: the job runs without the probe, which failed: {error!r}", file=sys.stderr)
-        os.makedirs(f"{_folder}/told", exist_ok=True)
-finally:
+
+
+if __name__ == "sitecustomize":
+    _folder, _self = os.path.dirname(__file__), sys.modules.pop(__name__)
+    _start(_folder)
     sys.path[:] = [path for path in sys.path if path != _folder]
     try:
         __import__("sitecustomize")

@@ -84,7 +84,8 @@ def test_a_group_keeps_what_it_has_had_every_time():
         ([changed("tokenizer.bin", step=0)], {}, 100, None),
         ([changed("last.bin", step=0)], {}, None, ["last.bin"]),
         ([changed("state.json")], {}, 100, ["state.json"]),
-        ([changed("state.json")], {"form": "weights"}, 100, None),
+        ([changed("state.json")], {"form": "weights"}, None, None),
+        ([changed("state.json")], {"form": "weights"}, 100, ["state.json"]),
         ([changed("metrics.csv")], {}, 10**6, None),
         ([changed("state.json")], {"path": "state.json"}, 10**6, ["state.json"]),
         ([changed("events.bin", is_log=True)], {}, 100, None),
@@ -128,6 +129,7 @@ def test_what_latest_stands_for(written, before, latest):
     ("name", "size", "form", "is_less"),
     [
         ("best.pt", 500, "weights", True),
+        ("status.json", 9000, "weights", True),
         ("logits.pt", 9000, "whole", True),
         ("last.pt", 500, "whole", False),
         ("next.pt", 1000, "weights", False),

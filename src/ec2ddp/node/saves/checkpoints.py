@@ -78,7 +78,7 @@ def _call(file: Changed, calls: dict[str, Event]) -> Event | None:
 def _by_content(files: list[Changed], last: Save, parameters: int | None) -> list[Changed]:
     """Find the state among files whose writer the probe does not know."""
     found = [file for file in files if not file.is_text]
-    if not found and last.form == "text":
+    if not found and (last.form == "text" or parameters is not None):
         found = [file for file in files if not file.is_restless] or files
     size = sum(file.entry.size for file in found)
     return found if max(8 * size, FEW_PARAMETERS) >= (parameters or 0) else []

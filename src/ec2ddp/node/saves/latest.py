@@ -45,6 +45,8 @@ def is_export(new: Checkpoint, last: Save) -> bool:
     files = [file for file, _ in new.weights]
     if not (before and last.count) or form_of(new) == "whole":
         return False
+    if form_of(new) == "text" and last.form != "text" and all(file.name != last.path for file in files):
+        return True
     is_less = last.form == "whole" or sum(f.entry.size for f in files) < 0.9 * sum(
         f.entry.size for f in before
     )

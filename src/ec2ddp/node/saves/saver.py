@@ -131,6 +131,9 @@ class Saver:
     @property
     def _apart_s(self) -> float:
         """The least time between two saves, which keeps a job that is always writing from being slowed."""
+        is_text = all(file.is_text for file in self._seen.scope if file.writes) and not self._seen.wrote
+        if is_text and self._bar.is_usable and self._builder.last.form != "text":
+            return RARE_LOOK_S
         if self._bar.is_usable:
             return min(RARE_LOOK_S, max(BUSY_POLL_S, self._seen.cpu_s / LOOK_SHARE))
         return 0 if self._builder.last.path or self._seen.wrote else RARE_LOOK_S

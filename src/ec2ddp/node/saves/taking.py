@@ -52,6 +52,9 @@ class SaveBuilder:
     def take(self, new: Checkpoint | None, is_last: bool = False) -> bool:
         """Make a save of the last look. False if files have changed before they could be taken."""
         self.check_start(has_checkpoint=bool(new and new.step))
+        # What has come with earlier checkpoints is state, even where it does not count as one.
+        known = {key for group in self.last.groups for key in group}
+        state = set(new.names if new and known & {plain_rule.key_of(file) for file in new.files} else ())
         ledger, last, seen, calls = self._ledger, self.last, self._seen, len(self._seen.wrote)
         if (
             new
@@ -59,7 +62,7 @@ class SaveBuilder:
             and (is_export(new, last) or (not is_last and self._is_set_up(new)))
         ):
             new = None
-        state = set(new.names if new else ())
+        state.update(new.names if new else ())
         files = [file for file in seen.files if self._is_wanted(file, state, is_last)]
         is_sure = bool(last.path or seen.bar.highest_step or seen.wrote)
         fresh = stage(ledger, files, last, state, is_last, is_sure)

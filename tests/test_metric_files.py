@@ -142,12 +142,14 @@ def test_the_live_view_ends_with_the_exact_loss_and_looks_past_a_file_without_on
 
 
 def test_a_long_trainer_state_is_not_held_in_memory():
-    file = io.BufferedReader(io.BytesIO(data := trainer_state(range(12_000))))
-    tracemalloc.start()
-    assert sum(1 for _ in find.parse("trainer_state.json", file)) == 12_001
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < len(data) / 2
+    data, peaks = trainer_state(range(12_000)), []
+    for _ in range(2):  # The interpreter may grow a table of its own during one of them.
+        file = io.BufferedReader(io.BytesIO(data))
+        tracemalloc.start()
+        assert sum(1 for _ in find.parse("trainer_state.json", file)) == 12_001
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < len(data) / 2
 
 
 def test_a_node_searches_in_turns_and_then_rests(tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def test_logs_roll_back_with_the_save_and_their_tails_are_fetched(one_node):
             steps(7), print("kept", file=open("rows.csv", "a"), end="")
             save("last.pkl", 7), steps_until_saved(1)
             steps(3), print(" undone", file=open("rows.csv", "a"), end=""), os.mkdir("step-10")
-            open("echo.py", "w").write("spoilt"), os.unlink("count.py"), steps(1)
+            open("echo.py", "w").write("spoilt"), os.unlink("count.py")
             os._exit(3)
         print("project", open("echo.py").read() != "spoilt" and os.path.exists("count.py"))
     """

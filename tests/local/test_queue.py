@@ -97,6 +97,7 @@ def test_a_killed_supervisor_goes_on_and_lost_secrets_are_asked_for(two_nodes, t
     assert subprocess.run(["grep", "-rq", "-Dskip", token["TOKEN"], two_nodes.state_dir]).returncode == 1
 
 
+@pytest.mark.soak
 def test_a_thousand_waiting_runs_are_files(two_nodes, tmp_path):
     values = ",".join(map(str, range(1000)))
     sweep = enqueue(two_nodes, tmp_path / "never", "--sweep", f"n={values}")

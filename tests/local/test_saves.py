@@ -50,6 +50,7 @@ def test_a_rank_dies_while_the_others_save(two_nodes, layout, latest, files):
         assert sorted(os.listdir(two_nodes.work(1, run["id"]) / "ckpt")) == ["step-5", "step-6", "train.log"]
 
 
+@pytest.mark.soak
 def test_a_distributed_checkpoint_that_is_cut_between_two_tensors_is_no_save(two_nodes):
     job = ["sharded.py", "--checkpoint", "ckpt", "--resume-args={latest}", "--restarts", 1]
     output = two_nodes.ec2ddp("train", *job).stdout

@@ -48,6 +48,7 @@ SHORT_OF_TIME = """#!/bin/sh
 
 
 @on("slurm", "pbs")
+@pytest.mark.soak
 def test_a_job_saves_before_its_walltime_and_goes_on_by_itself(cluster, scheduler):
     wrapper = cluster.nodes[0].write("/usr/local/bin/scontrol", SHORT_OF_TIME, 0o755)
     try:

@@ -92,6 +92,7 @@ def kill_after(lab, command, step):
     lab.release()
 
 
+@pytest.mark.soak
 def test_a_kill_after_each_step_loses_no_progress(api_lab):
     for _ in MAKING:
         kill_after(api_lab, "init", 1)

@@ -78,6 +78,7 @@ def test_classic_where_it_is_gone_names_alternatives_with_prices(api_lab):
     assert not changes(api_lab)
 
 
+@pytest.mark.soak
 def test_classic_where_it_is_offered_trains_in_its_conda_environment(lab):
     lab.offer_classic()
     assert requests(lab)["RunInstances"][0]["InstanceType"] == "g3.8xlarge"

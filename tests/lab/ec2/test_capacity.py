@@ -4,6 +4,8 @@ import json
 import signal
 import time
 
+import pytest
+
 from tests.lab.ec2.clusters import EMPTY, changes, launches, lose_local_state, status, up
 from tests.reading import assert_refused, read_until
 
@@ -66,6 +68,7 @@ def test_the_cheapest_region_with_capacity_gets_the_cluster_and_commands_find_it
     assert lab.inventory() == EMPTY
 
 
+@pytest.mark.soak
 def test_a_kill_in_any_region_leaves_nothing_that_down_or_the_next_try_misses(api_lab):
     api_lab.set_capacity("g4dn.xlarge", "*", 0)
     words = ("up", "--yes", *ONE_NODE, "--region", f"{IRELAND},{OHIO}")

@@ -85,6 +85,7 @@ def test_down_ends_instances_in_any_state_and_touches_nothing_else(lab):
     assert lab.inventory() == before
 
 
+@pytest.mark.soak
 def test_a_group_that_stays_in_use_is_listed_and_the_name_works_again(lab):
     first = up(lab, "--no-bastion")["node0"].name
     ec2 = lab.client("ec2")

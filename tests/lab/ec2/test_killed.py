@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from tests.lab.ec2.clusters import EMPTY, changes, lose_local_state, up, up_until_ssh
 
 UP = ["up", "--nodes", 2, "--yes"]
@@ -25,6 +27,7 @@ def sizes(lab):
     return {kind: len(found) for kind, found in lab.inventory().items()}
 
 
+@pytest.mark.soak
 def test_a_second_up_completes_without_duplicates(api_lab):
     up_until_ssh(api_lab, "--nodes", 2)
     undisturbed = changes(api_lab)
@@ -69,6 +72,7 @@ def test_down_without_local_state_leaves_nothing(api_lab):
     assert call > 5
 
 
+@pytest.mark.soak
 def test_a_killed_down_is_finished_by_the_next(api_lab):
     for call in itertools.count(1):
         assert killed_after(api_lab, 8, UP) and sizes(api_lab) == WHOLE

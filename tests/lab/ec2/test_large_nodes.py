@@ -66,6 +66,7 @@ def test_too_few_elastic_ips_leave_nothing(api_lab):
     assert api_lab.inventory() == EMPTY
 
 
+@pytest.mark.soak
 def test_a_supervisor_replaces_such_a_node_with_its_tags_and_iam_allows_every_call(lab, needs):
     needs(SIMULATOR.exists(), "scripts/lab-packages installs iam-simulate")
     lab.ec2ddp("account", "init", "--yes", "--tag", "CostCenter=vision", env=ADMIN)

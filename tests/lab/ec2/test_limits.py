@@ -4,6 +4,8 @@ import json
 import subprocess
 import time
 
+import pytest
+
 from tests.lab.ec2.clusters import EMPTY, status, up, work
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, copy_jobs, read_until
@@ -110,6 +112,7 @@ def test_run_removes_the_cluster_only_once_it_has_the_results(lab):
     wait_for_all(lab, "stopped")
 
 
+@pytest.mark.soak
 def test_an_idle_stop_is_metered_by_the_hosts_own_word(lab):
     """AWS gives no time for it, so until the restart the amount is only a bound."""
     up(lab, "--no-bastion", "--price", 3600, "--budget", 3000)

@@ -56,6 +56,7 @@ def weights(lab):
     return torch.load(folder / "node0/snapshot.pt")["model"]
 
 
+@pytest.mark.soak
 def test_ranks_as_flags_and_a_restart_after_a_kill_end_with_the_same_weights(module_lab, hosts):
     train = ["train", "multinode", "--fresh"]
     module_lab.ec2ddp(*train, "--launcher", "spawn", "--rank-args", "per-node", "--", 30, 1)

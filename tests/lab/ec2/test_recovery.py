@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.lab.ec2.clusters import launches, status, up
 from tests.lab.harness import wait_until
 from tests.reading import read_until
@@ -10,6 +12,7 @@ from tests.reading import read_until
 JOB = 'echo "attempt on $(hostname)"; [ "$(ssh bastion "echo >>n; wc -l <n")" -ge 5 ] || exec sleep 600'
 
 
+@pytest.mark.soak
 def test_an_attached_run_outlasts_more_losses_than_three_between_saves(lab):
     up(lab, "--spot")
     train = lab.start_ec2ddp("train", "--command", JOB, "--checkpoint", "ckpt")

@@ -122,6 +122,7 @@ def test_run_detach_removes_the_cluster_and_leaves_the_results(lab, store):
     assert left_on_ec2(lab) == EMPTY
 
 
+@pytest.mark.soak
 def test_another_type_is_tried_and_then_another_zone(lab, store):
     hosts = up(lab, "--nodes", 2, "--spot", "--unattended", "--instance-type", "g4dn.xlarge,g5.xlarge")
     zone = nodes(lab)[0]["Placement"]["AvailabilityZone"]
@@ -175,6 +176,7 @@ def test_only_failed_hardware_is_replaced(lab, store):
 
 
 @pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.soak
 def test_down_in_the_middle_of_a_recovery_leaves_nothing(lab, store, calls):
     hosts = up(lab, "--spot", "--unattended")
     await_log(hosts["node0"], log_of(enqueue(lab, "count.py", "--launcher", "direct")), "count 1")

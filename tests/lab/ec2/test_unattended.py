@@ -56,6 +56,15 @@ def left_on_ec2(lab):
     return {kind: found for kind, found in lab.inventory().items() if kind in EMPTY}
 
 
+def test_a_job_that_the_supervisor_starts_can_import_ec2ddp_s_modules(lab, store):
+    up(lab, "--unattended")
+    text = "python -c 'import ec2ddp_job; ec2ddp_job.step()' && ls ../hooks/library"
+    assert re.findall(r"\] (ec2ddp_\w+)$", lab.ec2ddp("train", "--command", text).stdout, re.M) == [
+        "ec2ddp_job",
+        "ec2ddp_sync",
+    ]
+
+
 def test_a_night_s_work_on_spot(lab, store):
     posts = lab.popen([sys.executable, "-c", WEBHOOK])
     env = {"EC2DDP_NOTIFY_URL": f"http://{lab.laptop_ip}:8080/hook", "TOKEN": "s3cr3t-value"}

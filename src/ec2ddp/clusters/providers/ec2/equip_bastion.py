@@ -12,6 +12,7 @@ from ec2ddp.clusters.providers.ec2.record import Label, Record, as_tags
 from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG
 from ec2ddp.console import Console
 from ec2ddp.core.codec import encode
+from ec2ddp.core.entry import job_modules
 from ec2ddp.core.files.documents import Format
 from ec2ddp.core.files.listing import list_files
 from ec2ddp.model.cluster import BASTION, metadata_url
@@ -70,12 +71,15 @@ def equip_door(session: Session, aws: Aws, key_pair_id: str, console: Console) -
     cluster, door = session.cluster, session.cluster.door
     parts = [*library_files(_LIBRARIES, _NEEDED), files_at(bundled.PACKAGE, _NEEDED)]
     infra = bundled.infra("boot.sh").parent
-    sync = bundled.TRAINERS / "ec2ddp_sync"
-    data, shipped = (infra, list_files(str(infra))), (sync, list_files(str(sync)))
+    trainers = list_files(str(bundled.TRAINERS))
+    data, shipped = (
+        (infra, list_files(str(infra))),
+        (bundled.TRAINERS, {name: trainers[name] for name in job_modules()}),
+    )
     version = hashlib.sha256(encode([listing for _, listing in [*parts, data, shipped]]).encode()).hexdigest()
     library = f"lib/supervisor-{version[:12]}"
     install(session, [door], f"{library}/ec2ddp/infra", lambda: [data], console)
-    install(session, [door], f"{library}/ec2ddp/trainers/ec2ddp_sync", lambda: [shipped], console)
+    install(session, [door], f"{library}/ec2ddp/trainers", lambda: [shipped], console)
     install(session, [door], library, lambda: parts, console, _MODULE)
     endpoint = None if ".amazonaws.com" in (url := aws.ec2.meta.endpoint_url) else url
     public_key = keys.inner_public_key(cluster.name)

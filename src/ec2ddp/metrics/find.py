@@ -12,11 +12,12 @@ from ec2ddp.metrics.curves import Metrics
 from ec2ddp.metrics.readings import Reading, splits
 from ec2ddp.model.units import count
 from ec2ddp.node.agent.metric_files import CSV, EVENTS, JSONL, TRAINER_STATE, MetricFile, kind_of
+from ec2ddp.node.saves.places import SET_ASIDE
 
 # Each has the whole history. The older ones stand in for one that is half written.
 MOST_TRAINER_STATES = 3
 # What a restart has put aside is not part of the run's history.
-_SET_ASIDE = {"incomplete-checkpoint", "replaced-checkpoint", "undone"}
+_SET_ASIDE = set(SET_ASIDE.values())
 
 Readings = Iterable[Reading | None]
 

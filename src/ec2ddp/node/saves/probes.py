@@ -58,7 +58,7 @@ class Ranks(NamedTuple):
 
 class Probes:
     def __init__(self, paths: RunPaths, work: str, on_tick: Callable[[], object]) -> None:
-        """Install the probe in the run's site folder. It reports no writes in `work`, which is watched."""
+        """Install the probe in the site folder. It reports only some writes in `work`, which is watched."""
         # Set when a rank waits or has written a checkpoint, and when one has done anything worth a look.
         self.woken, self.stirred = threading.Event(), threading.Event()
         self._site, self._on_tick, self._lock = paths.site, on_tick, threading.RLock()
@@ -163,10 +163,10 @@ class Probes:
                 int(max((page[at.PARAMETERS] for page in pages), default=0)),
             )
 
-    def set_bar(self, step: int, for_s: float = BAR_S) -> None:
+    def set_bar(self, step: int) -> None:
         """Keep every rank from beginning this step or a later one. 0 lifts the bar."""
         with self._lock:
-            self._bar, self._held_until = 0 if self.is_frozen else step, time.monotonic() + for_s
+            self._bar, self._held_until = 0 if self.is_frozen else step, time.monotonic() + BAR_S
             self._renew_leases()
 
     def hold(self, for_s: float) -> None:

@@ -143,7 +143,9 @@ def test_up_survives_a_dropped_connection_while_a_node_is_slow(lab):
         assert line
     lab.cut_laptop()
     lab.restore_laptop()
+    slow = lab.host(lab.instances()[-1]["InstanceId"])
+    slow.wait_booted()  # cloud-init does not come back to the keys of a first boot that was cut short.
     lab.break_sshd(False)
-    lab.host(lab.instances()[-1]["InstanceId"]).reboot()
-    assert "node1: ready" in process.stderr.read()
-    assert process.wait(60) == 0
+    slow.reboot()
+    assert "node1: ready" in process.communicate(timeout=180)[1]
+    assert process.returncode == 0

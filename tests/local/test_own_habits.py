@@ -13,22 +13,22 @@ if os.path.exists("m.txt"):
     print("loaded", open("m.txt").read())
     sys.exit()
 if rank in sys.argv[1]:
-    time.sleep(0.3 * int(rank))
+    time.sleep(float(sys.argv[2]) * int(rank))
     open("m.txt", "w").write(rank)
-time.sleep(1)
+time.sleep(1 + float(sys.argv[2]) * (1 - int(rank)))
 sys.exit(3)
 """
 
 
-def first_attempt(laptop, writers, *flags):
+def first_attempt(laptop, writers, *flags, lag_s=0.3):
     (laptop.project / "shard.py").write_text(SHARD)
-    assert (
-        laptop.direct("shard.py", "--checkpoint", "m.txt", *flags, "--", writers, check=False).returncode == 3
-    )
+    job = ["shard.py", "--checkpoint", "m.txt", *flags, "--", writers, lag_s]
+    assert laptop.direct(*job, check=False).returncode == 3
 
 
-def test_a_node_s_own_file_is_kept_when_another_s_replaces_it(two_nodes):
-    first_attempt(two_nodes, "01")
+@pytest.mark.parametrize("lag_s", [0.3, 6], ids=["in one save", "in two saves"])
+def test_a_node_s_own_file_is_kept_when_another_s_replaces_it(two_nodes, lag_s):
+    first_attempt(two_nodes, "01", lag_s=lag_s)
     output = two_nodes.ec2ddp("resume").stdout
     assert output.count("loaded 1") == 2
     log = two_nodes.ec2ddp("logs").stdout

@@ -36,8 +36,10 @@ def _is_hit(file: File, node: int, deleted: set[str], own: set[str]) -> bool:
     return file.name in deleted and file.name not in own
 
 
-def contested(fresh: Sequence[File]) -> list[str]:
-    """The names in the checkpoint under which nodes wrote different contents."""
+def contested(files: Sequence[File], at_start: Sequence[File]) -> list[str]:
+    """The names in the checkpoint under which nodes have written different contents in this attempt."""
+    given = {(file.name, file.writer): file.content for file in at_start}
+    shared = [file for file in files if file.is_checkpoint and not (file.own or file.is_log)]
+    written = [file for file in shared if given.get((file.name, file.writer)) != file.content]
     contents: dict[str, object] = {}
-    shared = [file for file in fresh if file.is_checkpoint and not (file.own or file.is_log)]
-    return sorted({f.name for f in shared if contents.setdefault(f.name, f.content) != f.content})
+    return sorted({f.name for f in written if contents.setdefault(f.name, f.content) != f.content})

@@ -81,13 +81,13 @@ class SaveBuilder:
             ledger.note_once(
                 file.name, f"warning: node{file.node}: {shown(file.name)} could not be taken whole"
             )
-        if is_sure and (contested := merging.contested(fresh)):
+        save = self._with_files(self._with_checkpoint(new, fresh) if new else last, fresh)
+        if is_sure and (contested := merging.contested(save.files, self._start.files)):
             ledger.note_once(
                 "contested",
                 f"warning: the job wrote another {shown(contested[0])} on each of several nodes. The newest "
                 "counts, and the others go to replaced-checkpoint/. If each needs its own, give --per-node.",
             )
-        save = self._with_files(self._with_checkpoint(new, fresh) if new else last, fresh)
         if save != last or any(seen.deleted):
             save = replace(save, known_by="job") if is_sure and save.known_by == "guess" else save
             by_node = [[file.name for file in fresh if file.writer == n] for n in range(len(seen.deleted))]

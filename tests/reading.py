@@ -1,6 +1,7 @@
 """What tests read out of the command's output, and the text that they try to break it with."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -77,3 +78,18 @@ def assert_refused(result, exit_code, *phrases):
 
 # What each rank of tests/jobs/stepping.py prints when it has been restarted.
 FOUND_BY_STEPPING = "FOUND [{'step': 1}, {'step': 1}] ['1']"
+
+
+def seen_by_reads(output):
+    """What each rank of tests/jobs/reads.py printed."""
+    return [json.loads(text) for text in re.findall(r"\] SEES (.*)$", output, re.MULTILINE)]
+
+
+def write_files(folder, files):
+    """Makes a folder hold just these files, all with one time, as an archive with fixed times would."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        os.utime(folder / name, (10**9, 10**9))
+    return folder

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from ec2ddp.bundled import PACKAGE, TRAINERS
+from ec2ddp.clusters import stopped
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import equip_bastion, guests, origin, record
 from ec2ddp.clusters.providers.ec2.inventory import as_instance
@@ -25,17 +26,18 @@ from ec2ddp.core.files.documents import Format
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.plan import PLAN
+from ec2ddp.core.store import pool
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent import limits
 from ec2ddp.node.batch import run_folder
 from ec2ddp.node.machine import guard
 from ec2ddp.node.runs import records
-from ec2ddp.node.saves import stored_copy
+from ec2ddp.node.saves import run_index, stored_copy
 from ec2ddp.node.saves.manifests import SAVE, read_saves
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG
 from ec2ddp.node.supervisor.tickets import TICKET
-from ec2ddp.runs import deploying, results
+from ec2ddp.runs import receipts, results
 from ec2ddp.schedulers import records as submitted
 from ec2ddp.settings import config
 from ec2ddp.settings.cluster import ClusterSpec
@@ -61,11 +63,15 @@ SAMPLES = {
     record._RECORD: "key-pair-tags.json",
     cluster_file._CLUSTER: "**/cluster.json",
     config._FORMAT: "ec2ddp.yaml",
-    deploying._LAST_DEPLOY: "**/deployed-*.json",
+    pool.TREE: "**/deployed-*.json",
+    run_index._INDEX: "**/index/runs.json",
+    receipts._RECEIPT: "**/state/fetched/*.json",
+    stopped._SEEN: "**/clusters/*/runs.json",
     results.FETCHED: "**/run.json",
 }
 # A version that is new since the last release belongs here until that release's samples are added.
 IN_NO_RELEASE = {PLAN: {2}, submitted._RECORD: {2}, SAVE: {2}, stored_copy._INDEX: {2}}
+IN_NO_RELEASE |= {records.STATE: {3}, run_index._INDEX: {1}, receipts._RECEIPT: {1}, stopped._SEEN: {1}}
 
 
 def read_json(path):
@@ -179,7 +185,7 @@ def test_a_run_on_a_node(tmp_path):
 
 def test_a_copy_in_the_store():
     store = LocalFolder(str(SECOND / "bucket"))
-    [run] = stored_copy.stored_runs(store)
+    [run] = run_index.stored_runs(store)
     assert (run.state, run.saves, run.store_problem) == ("failed", 1, None)
     assert stored_copy.stored_files(store, "node0", run.id).keys() == {"log", "work/metrics.jsonl"}
     assert len(read_saves(store, run.id, pytest.fail)) == 1

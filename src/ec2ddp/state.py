@@ -1,5 +1,6 @@
 """Where this machine keeps things: each cluster's keys and cache, saved logs and fetched runs."""
 
+import getpass
 import os
 import shutil
 from pathlib import Path
@@ -48,3 +49,25 @@ def origin_file(name: str) -> Path:
 def last_store(name: str) -> Path:
     """The file with the bucket of the name's last cluster, whose runs outlast it."""
     return home() / "stores" / name
+
+
+def project_folder(key: str) -> Path:
+    """The file that says where the project of this key lies."""
+    return home() / "projects" / f"{key}.json"
+
+
+def caller(name: str) -> Path:
+    """The file with this person's name in the account of the name's last cluster."""
+    return home() / "callers" / name
+
+
+def fetched(run_id: str) -> Path:
+    """The file that lists what has been fetched of a run, and to where."""
+    return home() / "fetched" / f"{run_id}.json"
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, a user may have no name.
+        return str(os.getuid())

@@ -222,7 +222,6 @@ def test_the_chosen_environment_wins_over_a_decoy(account, kind):
     ("key", "job", "resources"),
     [
         ("image", {"image": "pytorch/pytorch:latest"}, {}),
-        ("fresh", {"fresh": True, "checkpoint": "/scratch/last.pt"}, {}),
         ("nodes", {"launcher": "single"}, {"nodes": 2}),
         ("activate", {"python": None, "activate": "true"}, {"conda": "ml"}),
         ("venv", {}, {"conda": "ml", "venv": "x"}),
@@ -339,4 +338,4 @@ def test_a_run_goes_on_from_one_in_any_workdir_with_an_activation_of_the_project
 
     elsewhere = ["--workdir", str(tmp_path / "other")]
     flags = [["--label", "a"], [], ["--from", "a"], ["--from", "a", *elsewhere], ["--fresh"]]
-    assert [steps(*more) for more in flags] == [["1"], ["2"], ["2"], ["2"], ["1"]]
+    assert [steps(*more) for more in flags] == [["1"], ["1"], ["2"], ["2"], ["1"]]

@@ -10,7 +10,7 @@ import pytest
 from tests.lab.batch.cluster import LOGIN, Cluster
 from tests.lab.ec2.clusters import up
 from tests.lab.harness import wait_until
-from tests.reading import AWKWARD, FOUND_BY_STEPPING, JOBS, assert_refused, echoes
+from tests.reading import AWKWARD, FOUND_BY_STEPPING, JOBS, assert_refused, echoes, seen_by_reads
 
 BACK_ENDS = ("local", "hosts", "ec2", "slurm", "pbs")
 SECRET = "s3cr3t 'of' $mine/.*[a]\\^&"
@@ -71,7 +71,7 @@ def site(module_lab, tmp_path_factory):
     site.new_project("pbs")
     for folder in (module_lab.home / "project", module_lab.home / "words"):
         folder.mkdir()
-    for name in ("promised.py", "stepping.py", "varied.py"):
+    for name in ("promised.py", "stepping.py", "varied.py", "reads.py"):
         shutil.copy(JOBS / name, module_lab.home / "project")
     (module_lab.home / "words/a.txt").write_text("alpha")
     site.fetched = []
@@ -128,6 +128,8 @@ def test_secrets(back_end, told):
 def test_fetching(back_end, told):
     folder = Path(back_end.project, back_end.ec2ddp("fetch", "first").stdout.strip())
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {"job.out"}
+    assert "code/promised.py" in files
+    files = {name for name in files if not name.startswith("code/")}
     outputs = {f"node0/{name}" for name in ("out/model.txt", "state.json", "metrics.jsonl")}
     assert files == {
         "run.json",
@@ -205,10 +207,9 @@ def test_going_on_elsewhere(back_end):
 
 @promise("`--per-node` files go back to their own nodes")
 def test_files_of_each_node(back_end):
-    for more in (["--fresh"], []):
-        followed = back_end.follow(
-            back_end.start("--checkpoint", "ckpt", "--per-node", "*.bin", *more, "--", "own")
-        )
+    job = ["--checkpoint", "ckpt", "--per-node", "*.bin"]
+    back_end.follow(first := back_end.start(*job, "--", "own"))
+    followed = back_end.follow(back_end.start(*job, "--from", first, "--", "own"))
     assert sorted(re.findall(r"rank(\d)\] mine is state of (\d)", followed.stdout)) == [
         ("0", "0"),
         ("1", "1"),
@@ -221,6 +222,24 @@ def test_shell_text_that_hangs(back_end):
     followed = back_end.follow(back_end.begin("--command", text, "--hang-timeout", "1s").stdout.strip())
     assert "[node0] 0 of 2" in followed.stdout and "[node1] 1 of 2" in followed.stdout
     assert_refused(followed, 1, "--hang-timeout", "wait_here")
+
+
+@promise("`run:` waits for a run and takes its outputs, nothing follows a failure, and `files` and `rm` work")
+def test_chains(back_end):
+    def start(*args):
+        return back_end.begin("reads.py", "--launcher", "direct", *args).stdout.strip()
+
+    first = start("--env", "THEN=time.sleep(3); open('rows', 'w').write('made')")
+    second = start("--data", f"in=run:{first}/rows", "--env", "THEN=time.sleep(3); exit(3)", "--", "in")
+    third = start("--after", second)
+    followed = back_end.follow(second)
+    assert seen_by_reads(followed.stdout) == [{"in": "made"}] * 2, followed.stderr
+    wait_until(lambda: back_end.state(third)["state"] == "failed", 120)
+    assert back_end.state(third)["reason"] == f"it was not started, because run {second} has failed"
+    assert "node0/rows" in back_end.ec2ddp("files", first).stdout
+    back_end.ec2ddp("rm", first, second, third, "--yes")
+    assert first not in back_end.ec2ddp("status", "--json").stdout
+    assert not back_end.everywhere(f"find /home {back_end.site.workdir} ~ -path '*/runs/{first}'")
 
 
 @promise("`--gpus-per-run` shares out nodes among runs", refused_by=("slurm", "pbs"))

@@ -153,7 +153,7 @@ def test_nodes_pull_data_once_from_a_url_and_from_s3(two_nodes, tmp_path, web):
     assert_refused(missing, 1, "could not be downloaded", "404")
 
 
-def test_fetch_brings_every_node_s_outputs_and_mends_a_damaged_copy(two_nodes):
+def test_fetch_brings_every_node_s_outputs_and_leaves_an_edited_copy(two_nodes):
     run_id = two_nodes.direct("count.py", "--detach").stdout.strip()
     content = os.urandom(600_000)
     (two_nodes.work(1, run_id) / "deep/er").mkdir(parents=True)
@@ -165,7 +165,10 @@ def test_fetch_brings_every_node_s_outputs_and_mends_a_damaged_copy(two_nodes):
     copy = two_nodes.project / "here" / run_id / "node1/deep/er/it's\n学.bin"
     assert copy.read_bytes() == content
     assert not (copy.parents[2] / "count.py").exists()
-    copy.write_bytes(b"short")
+    copy.write_bytes(b"edited")
+    assert "is your own, and stays" in two_nodes.ec2ddp("fetch", "--to", "here").stderr
+    assert copy.read_bytes() == b"edited"
+    copy.unlink()
     two_nodes.ec2ddp("fetch", "--to", "here")
     assert copy.read_bytes() == content
 

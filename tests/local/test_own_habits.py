@@ -38,8 +38,11 @@ def test_a_node_s_own_file_is_kept_when_another_s_replaces_it(two_nodes, lag_s):
 
 
 def test_a_mere_copy_is_replaced_without_a_warning(two_nodes):
-    saver = ["saver.py", "--checkpoint", "ckpt/last.pt", "--"]
-    outputs = [two_nodes.direct(*saver, steps).stdout for steps in (1, 2, 3)]
+    def train(steps, *flags):
+        job = ["saver.py", "--checkpoint", "ckpt/last.pt", "--label", f"to{steps}"]
+        return two_nodes.direct(*job, *flags, "--", steps).stdout
+
+    outputs = [train(1), train(2, "--from", "to1"), train(3, "--from", "to2")]
     assert "[node1 rank1] starting from 2" in outputs[2] and "warning" not in "".join(outputs)
 
 

@@ -119,8 +119,8 @@ def test_a_restart_uses_the_last_complete_checkpoint_on_every_node(two_nodes):
     result = two_nodes.direct("saver.py", *flags, "--restarts", 1, "--", 2, 2)
     assert "half written" in result.stdout
     assert sorted(re.findall(r"starting from (\d)", result.stdout)) == ["0", "0", "1", "1"]
-    assert two_nodes.direct("saver.py", *flags, "--", 2).stdout.count("starting from 2") == 2
-    assert two_nodes.direct("saver.py", *flags, "--fresh", "--", 0).stdout.count("starting from 0") == 2
+    again = two_nodes.direct("saver.py", *flags, "--from", two_nodes.runs()[0]["id"], "--", 2)
+    assert again.stdout.count("starting from 2") == 2
 
 
 def test_every_node_gets_all_shards_but_keeps_its_own_per_node_file(laptop):
@@ -132,8 +132,8 @@ def test_every_node_gets_all_shards_but_keeps_its_own_per_node_file(laptop):
         "    open(f'ckpt/shard{rank}.json', 'w').write(rank)\n"
         "    open('ckpt/optimizer.bin', 'w').write(f'state of {rank}')"
     )
-    for _ in range(2):
-        laptop.direct("own.py", "--checkpoint", "ckpt", "--per-node", "optimizer.bin")
+    for flag in ("--label", "--from"):
+        laptop.direct("own.py", "--checkpoint", "ckpt", "--per-node", "optimizer.bin", flag, "first")
     for node in range(3):
         folder = laptop.work(node, laptop.runs()[-1]["id"]) / "ckpt"
         assert [(folder / f"shard{owner}.json").read_text() for owner in range(3)] == ["0", "1", "2"]

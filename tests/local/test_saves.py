@@ -82,11 +82,14 @@ def test_a_damaged_save_gives_way_to_the_one_before_and_says_so(laptop):
 
 
 def test_a_clock_that_steps_back_changes_nothing(two_nodes):
+    def go_on():
+        return two_nodes.direct(*EXACT, "--from", two_nodes.runs()[-1]["id"], "--", "file", 4).stdout
+
     two_nodes.direct(*EXACT, "--restarts", 0, "--", "file", 2)
-    two_nodes.direct(*EXACT, "--", "file", 4)
+    go_on()
     stale = two_nodes.work(1, two_nodes.runs()[-1]["id"]) / "ckpt/last.pt"
     os.utime(stale, (time.time() + 3600,) * 2)
-    assert starts(two_nodes.direct(*EXACT, "--", "file", 4).stdout) == [4]
+    assert starts(go_on()) == [4]
 
 
 def test_a_log_is_no_save_and_a_restart_without_one_says_so(two_nodes):
@@ -112,13 +115,13 @@ def test_a_status_file_that_never_rests_holds_no_save_up(laptop):
     assert re.search(r"running .* \d+, \d+s ago", laptop.ec2ddp("status").stdout)
 
 
-def test_new_arguments_a_takeover_and_from(two_nodes):
+def test_new_arguments_and_from(two_nodes):
     two_nodes.direct(*EXACT, "--", "file", 3, "--die-in", 2, "--pause", 0.5, check=False)
     assert "saved 4" in two_nodes.ec2ddp("resume", "--", "file", 4, "--pause", 0).stdout
     [first] = two_nodes.runs()
     assert first["args"] == ["file", "4", "--pause", "0"]
-    taken = two_nodes.direct(*EXACT, "--", "file", 5, "--pause", 0.1)
-    assert "`4` is now `5`; `--pause 0` is now `--pause 0.1`. Give --fresh" in taken.stderr
+    other = two_nodes.direct(*EXACT, "--", "file", 1)
+    assert starts(other.stdout) == [0] and f"`--from {first['id']}`" in other.stderr
     assert starts(two_nodes.direct(*EXACT, "--from", first["id"][-4:], "--", "file", 4).stdout) == [4]
     assert_refused(two_nodes.direct(*EXACT, "--from", "nothing", check=False), 2, "--from", "Fetch it first")
 
@@ -136,7 +139,7 @@ def test_fresh_leaves_out_a_checkpoint_in_the_project_and_seed_data_is_never_wri
     seed = (laptop.project.parent / "seed/last.pt").read_bytes()
     other = ["exact.py", "--checkpoint", "./ckpt/", "--data", "ckpt=../seed"]
     assert starts(laptop.direct(*other, "--", "file", 3, "--pause", 0).stdout) == [2]
-    assert (laptop.root(0) / "data/ckpt/last.pt").read_bytes() == seed
+    assert [path.read_bytes() for path in laptop.root(0).glob("views/*/*/ckpt/last.pt")] == [seed]
     shutil.copytree(laptop.project.parent / "seed", laptop.project / "ckpt")
     assert starts(laptop.direct(*EXACT, "--fresh", "--", "file", 0).stdout) == [0]
 

@@ -7,6 +7,7 @@ import pytest
 
 from ec2ddp.core.files.listing import list_files
 from ec2ddp.core.paths import Root
+from ec2ddp.core.store.pool import dump_tree
 from ec2ddp.node.runs import code_cache, workspace
 
 
@@ -40,6 +41,7 @@ def test_a_run_from_a_spare_equals_the_project_whatever_has_changed_since(tmp_pa
     root, rng = Root(str(tmp_path)), random.Random(seed)
     code = Path(root.code("p"))
     code.mkdir(parents=True)
+    Path(root.code_tree("p")).write_text(dump_tree({}))
     for number in range(20):
         code_cache.make(root, "p")
         change_at_random(code, rng)

@@ -78,6 +78,7 @@ def test_a_restart_takes_no_late_answer_for_a_new_one(start):
     for wire in nodes.wires:
         wire.send(StepReport("done", second.number))
     nodes.halt()
+    nodes.do("store")
     assert nodes.outcome.state == "succeeded"
     assert nodes.notes == ["rank 0 on node0 exited with status 1; restart 1 of 1"]
 

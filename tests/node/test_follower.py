@@ -82,5 +82,5 @@ def test_a_run_whose_copies_are_slow_stops_early_enough_to_make_the_last(
     monkeypatch.setattr(guard, "STATUS_FILE", f"{paths.folder}/guard.json")
     write_json(guard.STATUS_FILE, {"deadline": time.time() + 120})
     steps = Steps(paths, replace(plan_of(), ephemeral=True), facts, {}, {})
-    steps.uploader = types.SimpleNamespace(took_s=took_s)
+    steps.uploader = types.SimpleNamespace(took_s=took_s, rival=None)
     assert steps.why_to_stop() == why

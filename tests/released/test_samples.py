@@ -48,8 +48,8 @@ def test_a_submission_is_listed_shown_and_fetched(ana):
         assert now.items() >= then.items() and "node0/steps.py" not in now
 
 
-def test_a_new_submission_takes_over_the_stored_checkpoint(ana):
-    job = ["steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--sweep", "fail=2"]
+def test_a_new_submission_goes_on_from_the_stored_checkpoint(ana):
+    job = ["steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--from", BAD]
     ana.ec2ddp("submit", *job, "--name", "hpc")
     assert "starting from 2\n" in ana.ec2ddp("logs", "--follow", "--name", "hpc").stdout
 
@@ -115,10 +115,11 @@ def test_a_stored_queue_goes_on(ana):
 
 
 @pytest.mark.parametrize("ana", [LATER_HOME], indirect=True, ids=[SECOND])
-def test_a_stored_run_folder_with_a_save_is_shown_fetched_and_taken_over(ana):
+def test_a_stored_run_folder_with_a_save_is_shown_fetched_and_continued(ana):
     [run] = ask(ana, "logs", "--name", "hpc")["runs"]
     assert (run["state"], run["exit_code"], run["saves"], run["rank"]) == ("failed", 7, 1, 0)
     ana.ec2ddp("fetch", "--name", "hpc")
     assert contents(ana.project / "ec2ddp-runs" / run["id"] / "checkpoint") == {"last.json": b'{"step": 2}'}
-    ana.ec2ddp("submit", "steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--name", "hpc")
+    job = ["steps.py", "--launcher", "direct", "--checkpoint", "last.json", "--from", run["id"]]
+    ana.ec2ddp("submit", *job, "--name", "hpc")
     assert "starting from 2\n" in ana.ec2ddp("logs", "--follow", "--name", "hpc").stdout

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ec2ddp.clusters import lookup, up as making
+from ec2ddp.clusters import lookup, stopped, up as making
 from ec2ddp.clusters.attach import AttachedRun
 from ec2ddp.clusters.down import Removal, finish
 from ec2ddp.clusters.providers import cluster_file
@@ -17,16 +17,16 @@ from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import Ec2ddpError, UnreachableError, UsageError
-from ec2ddp.model.cluster import BASTION, Cluster, Host, require_running
+from ec2ddp.model.cluster import Cluster, Host, require_running
 from ec2ddp.model.guests import Guest, choose_guest, read_guest
-from ec2ddp.model.runs import node_names, select_runs, unfinished_runs
+from ec2ddp.model.runs import RunFile, base_id, is_of, node_names, own_first, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
 from ec2ddp.node.agent import commands
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, pushing, querying, queueing, starting
+from ec2ddp.runs import fetching, pushing, querying, queueing, removing, starting
 from ec2ddp.runs.following import print_so_far, tail_offsets
 from ec2ddp.runs.watch import Snapshot, snapshots
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -109,7 +109,7 @@ class LiveCluster:
         if tail is not None:
             between(0, 10**9)(tail, "tail")
         with self._readable():
-            selected = select_runs(self.runs(), run_id)
+            selected = self._select(run_id)
             return [self._print_log(run, follow, node, rank, tail) for run in selected]
 
     def _print_log(
@@ -123,7 +123,7 @@ class LiveCluster:
         if node:
             names = [name for name in names if node.lower() in (name, name[4:])]
             names = names or [self.info.host(node).name]
-        if follow and run.active and run.cluster == self.info.name and self.info.hosts:
+        if follow and run.active and is_of(run, self.info):
             chosen = names if node or (rank is not None and run.attempts) else ()
             offsets = tail_offsets(self._session, run, tail, rank)
             return AttachedRun(self._session, run.id, self._console, offsets, chosen, rank).follow()
@@ -137,9 +137,7 @@ class LiveCluster:
             try:
                 self._session.open()
             except Ec2ddpError:
-                door = self.info.store_host
-                has_bastion = door and door.name == BASTION and door.state != "missing"
-                if not (has_bastion and self.info.state == "stopped"):
+                if not stopped.can_wake(self.info):
                     raise
                 stack.enter_context(cluster_file.changing(self._target.name))
                 stack.enter_context(self._provider().woken(self._session))
@@ -147,14 +145,30 @@ class LiveCluster:
 
     def runs(self, run_id: str | None = None) -> list[RunInfo]:
         """List all runs, oldest first, or those that an id of a run or a sweep names."""
-        known = querying.survey_runs(self._session)[0]
+        known = None
+        if stopped.is_asleep(self.info) and stopped.is_asleep(self.refresh()):
+            known = stopped.remembered(self.info, even_if_old=not stopped.can_wake(self.info))
+            if known and not stopped.can_wake(self.info):
+                self._console.warn(
+                    "the runs are listed as this machine last saw them. `ec2ddp up` shows their end."
+                )
+        if known is None:
+            with self._readable():
+                return self._select(run_id) if run_id else stopped.survey(self._session)
         return select_runs(known, run_id) if run_id else known
 
+    def _select(self, run_id: str | None, prefer: Callable[[RunInfo], bool] = bool) -> list[RunInfo]:
+        """Find a run or a sweep. By default it is this person's latest, among those they `prefer` if any."""
+        if run_id and base_id(run_id) and (found := querying.survey_runs(self._session, only=run_id)[0]):
+            return found
+        known = own_first(stopped.survey(self._session), run_id, self._session.owner())
+        return select_runs(known if run_id else list(filter(prefer, known)) or known, run_id)
+
     def stop(self, run_id: str | None = None) -> list[RunInfo]:
-        """End every process of a run or a sweep. By default the latest that is going."""
-        known = self.runs()
-        going = [run for run in known if run.active]
-        ids = {run.id: run for run in select_runs(known if run_id else going or known, run_id)}
+        """End every process of a run or a sweep. By default your latest that is going."""
+        ids = {run.id: run for run in self._select(run_id, lambda run: run.active and is_of(run, self.info))}
+        if away := next((run for run in ids.values() if run.active and not is_of(run, self.info)), None):
+            raise Ec2ddpError(f"Run {away.id} is {away.state} on cluster {away.cluster_id}. Stop it there.")
         querying.stop(self._session, list(ids), self._console)
         return [run for run in self.runs() if run.id in ids]
 
@@ -171,7 +185,9 @@ class LiveCluster:
         known, session = self.runs(), self._session
         queued = {run.id for run in known if run.state == "queued"}
         try:
-            unfinished = unfinished_runs(known, run_id, args is not None, queued)
+            unfinished = unfinished_runs(
+                own_first(known, run_id, session.owner()), run_id, args is not None, queued
+            )
         except Ec2ddpError:
             queueing.wake(session, self._console)
             raise
@@ -181,23 +197,49 @@ class LiveCluster:
 
     def stacks(self, run_id: str | None = None) -> list[StackGroup]:
         """Return where each rank of a run stands, by default of the latest that is running."""
-        known = self.runs()
-        going = [run for run in known if run.state == "running"]
-        selected = select_runs(known if run_id else going or known, run_id)
+        selected = self._select(run_id, lambda run: run.state == "running")
         chosen = next((run for run in selected if run.state == "running"), selected[-1])
         return querying.stacks(self._session, chosen, self._console)
 
     def fetch(
-        self, run_id: str | None = None, to: str | os.PathLike[str] = RESULTS_FOLDER, every: bool = False
+        self,
+        run_id: str | None = None,
+        to: str | os.PathLike[str] = RESULTS_FOLDER,
+        every: bool = False,
+        only: str | Sequence[str] = (),
     ) -> list[Path]:
-        """Copy the outputs and logs of a run, a sweep or every run, by default the latest.
+        """Copy the outputs, logs and code of a run, a sweep or every run, by default your latest.
 
-        Returns their folders.
+        With `only`, it copies just the outputs that fit these patterns. Returns the runs' folders.
         """
         fetching.check_destination_folder(Path(to))
+        session, patterns = self._session, words("only", only)
         with self._readable():
-            selected = self.runs() if every else select_runs(self.runs(), run_id)
-            return [fetching.fetch(self._session, run, Path(to), self._console) for run in selected]
+            selected = stopped.survey(session) if every else self._select(run_id)
+            return fetching.fetch_each(
+                selected, lambda run: fetching.fetch(session, run, Path(to), self._console, patterns)
+            )
+
+    def files(self, run_id: str | None = None, patterns: str | Sequence[str] = ()) -> list[RunFile]:
+        """List the outputs of a run or a sweep with their sizes, wherever they are."""
+        chosen = words("patterns", patterns)
+        with self._readable():
+            runs = self._select(run_id)
+            return [
+                file
+                for run in runs
+                for file in fetching.list_run_files(self._session, run, chosen, self._console)
+            ]
+
+    def remove(
+        self, run_ids: str | Sequence[str] = (), older_than: str | None = None, dry_run: bool = False
+    ) -> list[RunInfo]:
+        """Delete ended runs from the nodes and the store: those named, or your own of some age."""
+        with self._readable():
+            stopped.forget(self.info)
+            return removing.remove(
+                self._session, words("run_ids", run_ids), older_than, self._console, dry_run
+            )
 
     def push(self, source: str | os.PathLike[str], destination: str | None = None) -> str:
         """Copy data to every node. A relative destination appears in the working folder of each run."""

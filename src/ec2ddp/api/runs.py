@@ -16,12 +16,12 @@ from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, NoClusterError, UsageError
 from ec2ddp.model.cluster import Cluster
-from ec2ddp.model.runs import is_singled_out, select_runs
+from ec2ddp.model.runs import RunFile, is_singled_out, select_runs
 from ec2ddp.node.agent.samples import Sample as Sample
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.runs.watch import Snapshot as Snapshot
 from ec2ddp.schedulers.records import recorded
-from ec2ddp.schedulers.runs import statuses
+from ec2ddp.schedulers.runs import remove as remove_submitted, statuses
 from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
 
 
@@ -34,7 +34,9 @@ class Runs(Protocol):
     def stop(self, run_id: str | None) -> list[RunInfo]: ...
     def resume(self, run_id: str | None, args: Sequence[str] | None) -> list[str]: ...
     def stacks(self, run_id: str | None) -> list[StackGroup]: ...
-    def fetch(self, run_id: str | None, to: Path, every: bool) -> list[Path]: ...
+    def fetch(self, run_id: str | None, to: Path, every: bool, only: Sequence[str]) -> list[Path]: ...
+    def files(self, run_id: str | None, patterns: Sequence[str]) -> list[RunFile]: ...
+    def remove(self, run_ids: Sequence[str], older_than: str | None, dry_run: bool) -> list[RunInfo]: ...
     def watch(self) -> Iterator[Snapshot]: ...
 
 
@@ -65,8 +67,14 @@ class SchedulerRuns:
     def stacks(self, run_id: str | None) -> list[StackGroup]:
         return self.select(run_id).stacks()
 
-    def fetch(self, run_id: str | None, to: Path, every: bool) -> list[Path]:
-        return self.select(run_id, every).fetch(to)
+    def fetch(self, run_id: str | None, to: Path, every: bool, only: Sequence[str]) -> list[Path]:
+        return self.select(run_id, every).fetch(to, only)
+
+    def files(self, run_id: str | None, patterns: Sequence[str]) -> list[RunFile]:
+        return self.select(run_id).files(patterns)
+
+    def remove(self, run_ids: Sequence[str], older_than: str | None, dry_run: bool) -> list[RunInfo]:
+        return remove_submitted(self._known, run_ids, older_than, self._console, dry_run)
 
     def watch(self) -> Iterator[Snapshot]:
         return self.select(None).watch()
@@ -141,7 +149,7 @@ def status(target: Target, console: Console) -> tuple[Cluster | None, list[RunIn
         if absence and not submitted:
             console.say(str(absence))
         cluster = live.info if live and not absence else None
-        if live and (live.info.running or live.info.store):
+        if live and (live.info.running or live.info.store or live.info.state == "stopped"):
             try:
                 with live:
                     own = live.runs()

@@ -9,10 +9,11 @@ from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import UsageError
-from ec2ddp.model.runs import select_runs, unfinished_runs
+from ec2ddp.model.runs import RunFile, select_runs, unfinished_runs
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.runs import querying
+from ec2ddp.runs.fetching import fetch_each
 from ec2ddp.runs.watch import Snapshot, snapshots
 from ec2ddp.schedulers import runs, submitting
 from ec2ddp.schedulers.batch_queue import SchedulerQueue as SchedulerQueue, parse_states as parse_states
@@ -65,7 +66,7 @@ class Submission:
         """Queue the unfinished runs again, to go on from their newest saves. `args` replace the script's."""
         changes = AttemptChanges(None if args is None else list(words("args", args, "shell")))
         unfinished = unfinished_runs(runs.statuses(self.runs), self.id, args is not None)
-        return Submission([runs.resume(run, changes) for run in unfinished], self._console)
+        return Submission([runs.resume(run, changes, self._console) for run in unfinished], self._console)
 
     def wait(self) -> dict[str, RunInfo]:
         """Print the output until every run has ended."""
@@ -76,9 +77,25 @@ class Submission:
         runs.stop(self.runs, self._console)
         return self.status()
 
-    def fetch(self, to: str | os.PathLike[str] = state.RESULTS_FOLDER) -> list[Path]:
-        """Copy the outputs and logs. Returns their folders."""
-        return [runs.fetch(run, Path(to), self._console) for run in self.runs]
+    def fetch(
+        self, to: str | os.PathLike[str] = state.RESULTS_FOLDER, only: str | Sequence[str] = ()
+    ) -> list[Path]:
+        """Copy the outputs, logs and code, or `only` outputs that fit these patterns. Returns the folders."""
+        return fetch_each(
+            self.runs, lambda run: runs.fetch(run, Path(to), self._console, words("only", only))
+        )
+
+    def files(self, patterns: str | Sequence[str] = ()) -> list[RunFile]:
+        """List the outputs with their sizes."""
+        return [
+            file for run in self.runs for file in runs.files(run, words("patterns", patterns), self._console)
+        ]
+
+    def remove(self, dry_run: bool = False) -> list[RunInfo]:
+        """Delete the runs' folders, once they have ended."""
+        return runs.remove(
+            recorded(self.runs[0].cluster), [run.id for run in self.runs], None, self._console, dry_run
+        )
 
     def watch(self) -> Iterator[Snapshot]:
         """Sample the first run that is going, for `status --watch`. It is not part of the stable API."""
@@ -92,7 +109,7 @@ def submit(
     job: Job, resources: Resources, target: Target = DEFAULT_TARGET, console: Console = UNATTENDED
 ) -> Submission:
     """Queue a job, or its sweep."""
-    return Submission(submitting.submit(job, resources, target.name, console), console)
+    return Submission(submitting.submit(job, resources, target.name, console, runs.statuses), console)
 
 
 def submitted(

@@ -21,7 +21,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     for command in (
         *(clusters.up, clusters.down, clusters.status, clusters.ls, clusters.extend, clusters.init),
         *(jobs.train, jobs.run, jobs.resume, jobs.logs, jobs.stacks, jobs.stop, jobs.fetch, report.report),
-        report.tensorboard,
+        *(report.tensorboard, jobs.files, jobs.rm),
         *(hosts.execute, hosts.ssh, hosts.push, hosts.doctor, money.cost, money.iam_policy),
         *(schedulers.submit, schedulers.prepare, clusters.share),
     )

@@ -16,7 +16,7 @@ GROUPS = (
     Group(
         "Everyday",
         "ec2ddp train train.py --checkpoint ckpt -- --lr 0.1",
-        "checkpoint label detach env secret data",
+        "checkpoint label detach no_fetch env secret data",
     ),
     Group(
         "The machines",
@@ -41,7 +41,7 @@ GROUPS = (
     Group(
         "Many runs",
         "ec2ddp train train.py --sweep lr=0.1,0.01 --gpus-per-run 1 --enqueue",
-        "sweep enqueue gpus_per_run notify",
+        "sweep enqueue after gpus_per_run notify",
     ),
     Group("Limits", "ec2ddp up --ttl 12h --idle 30m", "ttl idle on_deadline price"),
     Group(

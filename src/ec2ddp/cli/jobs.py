@@ -1,4 +1,4 @@
-"""Commands about runs: train, run, resume, logs, stacks, stop and fetch."""
+"""Commands about runs: train, run, resume, logs, stacks, stop, files, fetch and rm."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ from ec2ddp.cli.views import outcome, print_json
 from ec2ddp.console import Console
 from ec2ddp.errors import NoClusterError
 from ec2ddp.model.runs import RunInfo, base_id
+from ec2ddp.model.units import count, format_size
 from ec2ddp.settings.cluster import ClusterSpec, Target
 from ec2ddp.settings.job import Job
 from ec2ddp.state import saved_logs
@@ -111,6 +112,7 @@ def run(
         bool, typer.Option("--detach", "-d", help="Leave it all to an unattended cluster.")
     ] = False,
     dry_run: DryRun = False,
+    no_fetch: Annotated[bool, typer.Option("--no-fetch", help="Leave the results in the --store.")] = False,
 ) -> None:
     """Up, train, fetch and down. The cluster goes after a failure or Ctrl-C too."""
     if dry_run:
@@ -119,7 +121,9 @@ def run(
     if detach:
         return _detach(api.clusters.run_detached(spec, job, target, console), target, console)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With its terminal closed, it still sees the run through.
-    results, removal = api.clusters.run(spec, job, target, replace(console, outlives_pipe=True), to)
+    results, removal = api.clusters.run(
+        spec, job, target, replace(console, outlives_pipe=True), to, not no_fetch
+    )
     for result in results:
         console.say(outcome(result, can_resume=False))
     return _exit(results, console, spent_usd=removal.spent_usd, folder=str(to))
@@ -190,8 +194,51 @@ def fetch(
     run_id: RunId = None,
     to: To = RESULTS,
     every: Annotated[bool, typer.Option("--all", help="Every run of the cluster.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Just the outputs that fit this.")
+    ] = None,
 ) -> None:
-    """Bring back a run's newest save, outputs and logs."""
+    """Bring back a run's newest save, outputs, logs and code."""
     with api.runs.find_runs(run_id, target, console, "read") as found:
-        folders = found.fetch(run_id, to, every)
+        folders = found.fetch(run_id, to, every, only or ())
     print_json({"folders": list(map(str, folders))}) if console.json else print(*folders, sep="\n")
+
+
+def files(
+    target: Target,
+    console: Console,
+    run_id: RunId = None,
+    pattern: Annotated[
+        str | None, typer.Argument(metavar="[GLOB]", help="Such as '*.pt', or a folder.")
+    ] = None,
+) -> None:
+    """List a run's outputs with their sizes, wherever they are."""
+    if run_id and not pattern and set(run_id) & set("*?["):
+        run_id, pattern = None, run_id
+    with api.runs.find_runs(run_id, target, console, "read") as found:
+        listed = found.files(run_id, [pattern] if pattern else [])
+    if console.json:
+        return print_json({"files": [file._asdict() for file in listed]})
+    is_one_run = len({file.run for file in listed}) < 2
+    for file in listed:
+        name = f"{'' if is_one_run else file.run + '/'}{file.node}/{file.path}"
+        console.output(os.fsencode(f"{format_size(file.size):>9}  {name}\n"))
+    return console.say(f"{count(len(listed), 'file')}, {format_size(sum(file.size for file in listed))}")
+
+
+def rm(
+    target: Target,
+    console: Console,
+    run_ids: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs or sweeps.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Your runs that ended before, as in 30d.")
+    ] = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Delete ended runs from the nodes and the store. What you have fetched stays."""
+    with api.runs.find_runs(run_ids[0] if run_ids else None, target, console, "read") as found:
+        removed = found.remove(run_ids or (), older_than, dry_run)
+    if console.json:
+        print_json({"runs": [run.document() for run in removed], "dry_run": dry_run})
+    else:
+        print(f"{'Would remove' if dry_run else 'Removed'} {count(len(removed), 'run')}.")

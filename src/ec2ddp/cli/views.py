@@ -9,7 +9,7 @@ from typing import Any
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import times
 from ec2ddp.model.runs import RunInfo
-from ec2ddp.model.units import count, format_duration, format_spent, format_time, format_usd
+from ec2ddp.model.units import count, format_duration, format_size, format_spent, format_time, format_usd
 
 LISTED_RUNS, LISTED_QUEUED = 20, 10
 LIST_HEADER = ("name", "where", "owner", "state", "nodes", "per hour", "spent", "left")
@@ -94,9 +94,9 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
         *queued[:LISTED_QUEUED],
     ]
     if runs:
-        parts.append(
-            format_table(("run", "state", "exit", "took", "step", "saves", "note"), map(_run_row, listed))
-        )
+        is_shared = len({run.owner for run in listed} - {None}) > 1
+        rows = [_run_row(run, is_shared) for run in listed]
+        parts.append(format_table(("run", "state", "exit", "took", "step", "saves", "size", "note"), rows))
     parts += [line for run in listed for line in _store_problem(run)]
     parts += dict.fromkeys(f"Waiting: {run.reason}" for run in queued[:LISTED_QUEUED] if run.reason)
     if more := len(runs) - len(listed):
@@ -106,12 +106,14 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
     return "\n".join(f"{part}\n" for part in parts)
 
 
-def _run_row(run: RunInfo) -> tuple[object, ...]:
+def _run_row(run: RunInfo, with_owner: bool) -> tuple[object, ...]:
     params = [f"{key}={value}" for key, value in run.params.items()]
-    note = " ".join([run.label or "", *params, (run.reason or "")[:70] if run.over else ""])
+    owner = [f"({run.owner})"] if with_owner and run.owner else []
+    note = " ".join([*owner, run.label or "", *params, (run.reason or "")[:70] if run.over else ""])
     took = format_duration(run.duration_s) if run.started else None
     saves = f"{run.saves}, {_age(run)} ago" if run.saves else None
-    return run.id, run.state, run.exit_code, took, step_text(run), saves, note.strip()
+    size = None if run.stored_bytes is None else format_size(run.stored_bytes)
+    return run.id, run.state, run.exit_code, took, step_text(run), saves, size, note.strip()
 
 
 def step_text(run: RunInfo) -> str | None:
@@ -178,6 +180,10 @@ def outcome(run: RunInfo, can_resume: bool = True) -> str:
         lines.append("No node reports a fault of its hardware, so it was the script that failed.")
     lines += _progress_notes(run)
     is_held = run.batch and run.batch.in_allocation  # Then it has no script that could be queued.
+    if run.cause == "store" and can_resume:
+        lines.append(
+            f"`ec2ddp fetch {run.id}` gets it from the nodes, and `ec2ddp rm` makes room in the store."
+        )
     if (run.state != "failed" or run.cause == "hardware") and can_resume and not is_held:
         does = (
             "goes on from its newest save"

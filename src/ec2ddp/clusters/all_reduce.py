@@ -9,7 +9,7 @@ from ec2ddp.console import Console
 from ec2ddp.model.checks import Check, advise, judged
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.units import count
-from ec2ddp.node.agent import inspection, run_calls
+from ec2ddp.node.agent import inspection, removal
 from ec2ddp.node.machine import efa
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import starting
@@ -110,7 +110,9 @@ def _run(session: Session, python: str | None, activate: str | None) -> AllReduc
     [run_id] = starting.start(session, job, console, is_kept=False)
     nodes = session.cluster.nodes
     run = LogReader(session, run_id, console, [node.name for node in nodes]).follow()
-    session.each_that_answers(nodes, lambda node: session.call(node, run_calls.delete_run, run_id))
+    session.each_that_answers(
+        nodes, lambda node: session.call(node, removal.remove_runs, [run] if run else [])
+    )
     results = [json.loads(line.partition(_RESULT_MARK)[2]) for line in printed if _RESULT_MARK in line]
     if not run or run.state != "succeeded" or not results:
         return f"{run.reason}\n{run.tail or ''}".strip() if run else "the nodes were lost"

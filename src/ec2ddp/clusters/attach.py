@@ -122,7 +122,11 @@ class AttachedRun:
         )
         if needs_person and not ticket.is_begun:
             return select_runs(querying.survey_runs(session)[0], self._run_id)[0]
-        line = summary(ticket.about) if ticket.gap else f"Run {ticket.id} waits for its turn"
+        line = (
+            summary(ticket.about)
+            if ticket.gap
+            else f"Run {ticket.id} waits for {', '.join(ticket.after[:3]) or 'its turn'}"
+        )
         is_worth_saying = why or ticket.gap or time.monotonic() - self._since > QUIET_WAIT_S
         if (
             not ticket.is_begun

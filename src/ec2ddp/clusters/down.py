@@ -1,22 +1,27 @@
 """Removing a cluster, after naming or fetching the work that would be lost with it."""
 
+import os
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from ec2ddp import state
-from ec2ddp.clusters import lookup
+from ec2ddp.clusters import lookup, stopped
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
 from ec2ddp.core import parallel
+from ec2ddp.core.rpc.server import explain
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, NoClusterError
 from ec2ddp.model.cluster import Cluster, require_running
+from ec2ddp.model.runs import is_of
 from ec2ddp.model.units import count, format_spent
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, querying
 from ec2ddp.runs.copies import Copy
+from ec2ddp.runs.receipts import read_receipt
 from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
 
 
@@ -33,8 +38,16 @@ class Removal:
         return f"Cluster {self.name!r} is gone.{cost}"
 
 
-def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run: bool = False) -> Removal:
-    """Remove the cluster, outputs included. Safe to repeat, and needs neither SSH nor local state."""
+def down(
+    target: Target = DEFAULT_TARGET,
+    console: Console = UNATTENDED,
+    dry_run: bool = False,
+    to: str | os.PathLike[str] = state.RESULTS_FOLDER,
+) -> Removal:
+    """Remove the cluster, outputs included. Safe to repeat, and needs neither SSH nor local state.
+
+    What the store could not take is first fetched `to` this machine. If that fails, nothing is removed.
+    """
     provider = lookup.for_existing(target, console)
     with cluster_file.changing(target.name):
         listing = parallel.background(provider.leftovers)
@@ -46,7 +59,11 @@ def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run
             return Removal(target.name, [], 0.0)
         for name in doomed if dry_run or not console.yes else ():
             console.say(f"  remove  {name}")
-        logs = _last_look(provider, cluster, console, dry_run, lookup.profile_of(target)) if cluster else None
+        logs = (
+            _last_look(provider, cluster, console, dry_run, lookup.profile_of(target), Path(to))
+            if cluster
+            else None
+        )
         if not cluster and not dry_run:
             console.confirm(f"Remove what is left of {target.name!r}?")
         spent = (cluster.spent_usd, cluster.spent_is_bound) if cluster else (None, False)
@@ -57,7 +74,7 @@ def down(target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, dry_run
 
 
 def _last_look(
-    provider: Provider, cluster: Cluster, console: Console, dry_run: bool, profile: str | None
+    provider: Provider, cluster: Cluster, console: Console, dry_run: bool, profile: str | None, to: Path
 ) -> Path | None:
     """Show what would be lost, ask, and save the logs. Returns where they are."""
     if not provider.removes_disks:
@@ -74,6 +91,8 @@ def _last_look(
         if dry_run:
             return None
         console.confirm(f"Remove cluster {cluster.name!r} and its disks?")
+        if provider.owns_state:
+            _rescue(session, provider, to, console)
         # Without a supervisor, nothing more is started or launched.
         if provider.owns_state and session.transport.is_open:
             session.each_that_answers(
@@ -85,8 +104,6 @@ def _last_look(
             querying.stop(session, list(known), console)
         folder = state.saved_logs(cluster.name)
         try:
-            if cluster.store:  # So that they take a last save, and the store has their end.
-                querying.stop(session, list(known), console)
             fetching.save_logs(known, folder, console)
         except (Ec2ddpError, OSError) as error:
             console.warn(f"the logs were not saved: {error}")
@@ -95,14 +112,60 @@ def _last_look(
         return folder
 
 
+def _rescue(session: Session, provider: Provider, to: Path, console: Console) -> None:
+    """Fetch the runs that the store lacks, or raise. A cluster that cannot be asked is not held up."""
+    try:
+        runs = _ended_runs(session, provider, console)
+    except (Ec2ddpError, OSError):
+        return
+    for run in runs:
+        nodes = [
+            node for node in session.cluster.nodes if node.name in run.node_names and node.state != "missing"
+        ]
+        asleep = [node.name for node in nodes if node.state != "running"]
+        is_at_risk = nodes and run.attempts and not run.stored and (run.store_problem or asleep)
+        if not is_at_risk or read_receipt(run.id).whole == run.attempts:
+            continue
+        problem = f"Run {run.id} is not all in the store. {run.store_problem or run.reason}"
+        advice = (
+            f"The cluster is kept, and bills. `ec2ddp rm {run.id}` gives that run up, and then `down` works."
+        )
+        if asleep:
+            raise Ec2ddpError(
+                f"{problem}\nThe rest is on {asleep[0]}: run `ec2ddp up`, and `down` again. {advice}"
+            )
+        console.warn(f"{problem} It is fetched first.")
+        try:
+            fetching.fetch(session, run, to, console)
+        except (Ec2ddpError, OSError) as error:
+            raise Ec2ddpError(f"{explain(error)}\n{advice}") from None
+
+
+def _ended_runs(session: Session, provider: Provider, console: Console) -> list[RunInfo]:
+    """The cluster's runs, once those are stopped whose last save the store is to keep, or has refused."""
+    cluster = session.cluster
+    if not (cluster.store or cluster.store_host) or all(node.state == "missing" for node in cluster.nodes):
+        return []
+    if stopped.can_wake(cluster):
+        if (runs := stopped.remembered(cluster)) is None:
+            with provider.woken(session):
+                runs = stopped.survey(session)
+        return runs
+    runs = [run for run in querying.survey_runs(session)[0] if is_of(run, cluster)]
+    if any(run.active and (cluster.store or run.store_problem) for run in runs):
+        querying.stop(session, [run.id for run in runs if run.active], console)
+        runs = [run for run in querying.survey_runs(session)[0] if is_of(run, cluster)]
+    return runs
+
+
 def warn_of_losses(session: Session, nodes: Container[str] | None, console: Console) -> dict[str, list[Copy]]:
     """Name what removing these nodes, or all hosts, would destroy. Nothing here may keep them from going."""
     if all(host.state == "missing" for host in session.cluster.hosts):
         return {}
     try:
         known, unasked = querying.survey_runs(session, with_bucket=False)
-        stopped = [node.name for node in session.cluster.nodes if node.state in ("stopping", "stopped")]
-        for problem in [] if known else [*unasked, *(f"{name} is stopped." for name in stopped)]:
+        asleep = [node.name for node in session.cluster.nodes if node.state in ("stopping", "stopped")]
+        for problem in [] if known else [*unasked, *(f"{name} is stopped." for name in asleep)]:
             console.warn(f"outputs could not be checked: {problem}")
         for run in (active := [run for run in known if run.active])[:5]:
             console.warn(f"run {run.id} is still {run.state}.")
@@ -110,7 +173,10 @@ def warn_of_losses(session: Session, nodes: Container[str] | None, console: Cons
             console.warn(f"{count(len(active) - 5, 'more run')} are unfinished.")
         copies = fetching.look_over(session, known, console)
         if lines := [
-            line for run in known for line in fetching.unfetched(session, run, copies.get(run.id, []), nodes)
+            line
+            for run in known
+            if not (session.cluster.store and run.stored)
+            for line in fetching.unfetched(run, copies.get(run.id, []), nodes)
         ]:
             console.warn("\n  ".join(["these outputs have not been fetched, and will be destroyed:", *lines]))
     except Exception as error:
@@ -119,8 +185,10 @@ def warn_of_losses(session: Session, nodes: Container[str] | None, console: Cons
     return copies
 
 
-def finish(session: Session, provider: Provider, target: Target, to: Path, console: Console) -> Removal:
-    """Stop and fetch every run, then remove the cluster. If that fails, its disks are kept."""
+def finish(
+    session: Session, provider: Provider, target: Target, to: Path, console: Console, fetch: bool = True
+) -> Removal:
+    """Stop and `fetch` every run, then remove the cluster. If that fails, its disks are kept."""
     console = for_clean_up(console)
     try:
         session.close()  # An interrupted call may have left a connection in the middle of a reply.
@@ -128,8 +196,8 @@ def finish(session: Session, provider: Provider, target: Target, to: Path, conso
         if going := [run.id for run in querying.survey_runs(session, with_bucket=False)[0] if run.active]:
             querying.stop(session, going, console)
         known, unasked = querying.survey_runs(session, with_bucket=False)
-        for run in known:
-            fetching.fetch(session, run, to, console)
+        wanted = [run for run in known if fetch or (run.attempts and not run.stored)]
+        fetching.fetch_each(wanted, lambda run: fetching.fetch(session, run, to, console))
         for node in session.cluster.nodes:  # One that has stopped may hold more than the store does.
             if node.state != "missing":
                 require_running(node)
@@ -151,6 +219,6 @@ def finish(session: Session, provider: Provider, target: Target, to: Path, conso
             ) from error
     finally:
         session.close()
-    removal = down(target, console)
+    removal = down(target, console, to=to)
     console.say(str(removal))
     return removal

@@ -1,5 +1,6 @@
 """Finds clusters: all of them, or the provider of one name. Nothing else asks for a cluster's kind."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -56,9 +57,21 @@ def session_and_provider(
 ) -> tuple[Session, Callable[[], Provider]]:
     """Return a session with the cluster, and its provider, which is slow to load and so made on first use."""
     provider = functools.cache(lambda: for_existing(target, console))
-    return Session(
-        cluster, (lambda: provider().admit()) if cluster.hosts else None, profile_of(target)
-    ), provider
+    session = Session(cluster, (lambda: provider().admit()) if cluster.hosts else None, profile_of(target))
+    if cluster.is_metered or cluster.store:
+        session.owner = functools.cache(lambda: _caller(cluster, target))
+    return session, provider
+
+
+def _caller(cluster: Cluster, target: Target) -> str | None:
+    """This person's name in the account, which is remembered from `up` or from joining as a guest."""
+    if not target.profile and (path := state.caller(target.name)).exists():
+        return path.read_text()
+    from ec2ddp.clusters.providers.ec2.aws import Aws, explained
+
+    with contextlib.suppress(Ec2ddpError), explained():
+        return Aws(cluster.region or FALLBACK_REGION, profile_of(target)).caller[1]
+    return None
 
 
 def for_existing(target: Target, console: Console) -> Provider:

@@ -13,13 +13,14 @@ from ec2ddp.console import UNATTENDED, Console, for_clean_up
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.core.store.protocol import copy_key, read_document
-from ec2ddp.errors import Ec2ddpError, OutOfReachError, UsageError
+from ec2ddp.errors import Ec2ddpError, OutOfReachError, SettingError, UsageError
 from ec2ddp.model import presets
 from ec2ddp.model.cluster import Cluster, node_name
-from ec2ddp.model.runs import unfinished_runs
+from ec2ddp.model.runs import own_first, unfinished_runs
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, origins, querying, starting
 from ec2ddp.runs.deploying import HeadStart
+from ec2ddp.runs.inputs import chain_of, names_runs
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import check_for_cluster, files_of, secret_values
 from ec2ddp.settings.cluster import DEFAULT_TARGET, ClusterSpec, Target
@@ -33,13 +34,22 @@ def run(
     target: Target = DEFAULT_TARGET,
     console: Console = UNATTENDED,
     to: str | os.PathLike[str] = RESULTS_FOLDER,
+    fetch: bool = True,
 ) -> tuple[list[RunInfo], Removal]:
-    """Make a cluster, train, fetch and remove it. The last two happen after a failure or Ctrl-C too."""
+    """Make a cluster, train, fetch and remove it. The last two happen after a failure or Ctrl-C too.
+
+    Without `fetch`, the results are left in the bucket.
+    """
+    if not (fetch or spec.store or target.store):
+        raise SettingError(
+            "no_fetch", "the results would go with the cluster. Add --store, so that S3 keeps them."
+        )
     project = _check_job(spec, job, target, console)
     is_queued = starting.goes_to_queue(job, bool(spec.unattended))
     spec = replace(spec, when_done=spec.when_done and "nothing")  # This command does that itself.
     fetching.check_destination_folder(Path(to))
-    Path(to).mkdir(parents=True, exist_ok=True)
+    if fetch:
+        Path(to).mkdir(parents=True, exist_ok=True)
     with contextlib.closing(HeadStart(project, console)) as head_start:
         made = up(target, spec, console, "new", on_door=(lambda _: None) if is_queued else head_start.begin)
         session, provider = lookup.session_and_provider(made, target, console)
@@ -60,7 +70,7 @@ def run(
         finally:
             head_start.close()
             if not is_out_of_reach:
-                removal = finish(session, provider(), target, Path(to), console)
+                removal = finish(session, provider(), target, Path(to), console, fetch)
     return results, removal
 
 
@@ -86,7 +96,7 @@ def run_detached(
 
 def rebuild_cluster(store: Session, run_id: str | None, target: Target, console: Console) -> Cluster:
     """Make a cluster like the one that an unfinished run of the store had."""
-    last = unfinished_runs(querying.survey_runs(store)[0], run_id, False)[0]
+    last = unfinished_runs(own_first(querying.survey_runs(store)[0], run_id, store.owner()), run_id, False)[0]
     if not (plan := read_document(store.bucket, f"{copy_key(node_name(0), last.id)}/plan.json", PLAN)):
         raise Ec2ddpError(f"The store has no plan of run {last.id}. Make a cluster, and use `train --from`.")
     secret_values(plan.job.secret)  # A missing secret is reported before anything bills.
@@ -106,9 +116,14 @@ def _check_job(spec: ClusterSpec, job: Job, target: Target, console: Console) ->
     project.warn(console, job.data)
     check_for_cluster(job, Console(quiet=True))
     check_conda(spec, job, console)
-    if job.from_run:
+    if names_runs(job):
         store = lookup.store_session(replace(target, store=target.store or spec.store))
-        origins.locate(job.from_run, (), store)
+        origin = origins.locate(job.from_run, (), store) if job.from_run else None
+        known = querying.survey_runs(store)[0] if store and (target.store or spec.store) else []
+        if pending := chain_of(job, known, None, origin).pending:
+            raise UsageError(
+                f"Run {pending[0]} has not ended. Queue this one on its cluster, with `ec2ddp train`."
+            )
     return project
 
 

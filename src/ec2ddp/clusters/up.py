@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from ec2ddp.clusters import lookup
+from ec2ddp.clusters import lookup, stopped
 from ec2ddp.clusters.down import warn_of_losses
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Change, OnDoor, Provider
@@ -75,6 +75,7 @@ def up(
         if change.question:
             console.confirm(change.question)
         cluster = change.apply(on_door)
+        stopped.forget(cluster)
         if change.had_record and wakes_queue:
             with Session(cluster, None, lookup.profile_of(target)) as session:
                 if queueing.wake(session.open(), console):

@@ -29,10 +29,12 @@ def spawn(argv: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes],
         return subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(), **options), ours
 
 
-def detach(argv: Sequence[str]) -> subprocess.Popen[bytes]:
+def detach(argv: Sequence[str], env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Start a process that outlives the connection."""
     null = subprocess.DEVNULL
-    return subprocess.Popen(argv, stdin=null, stdout=null, stderr=null, cwd="/", start_new_session=True)
+    return subprocess.Popen(
+        argv, stdin=null, stdout=null, stderr=null, cwd="/", env=env, start_new_session=True
+    )
 
 
 def in_background(module: str, *arguments: str) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-# The folders of a root that make up a store.
-STORE_FOLDERS = ("mirror", "saves", "pool", "listings")
+# The folders of a root that make up a store. Under a scheduler, a project's runs share the first ones.
+POOL_FOLDERS = ("pool", "trees", "uses", "listings")
+STORE_FOLDERS = (*POOL_FOLDERS, "mirror", "saves", "claims", "index")
 
 
 class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent's start-up.
@@ -26,6 +27,13 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
     def code_version(self, project: str) -> str:
         return f"{self.path}/code/{project}.version"
 
+    def code_tree(self, project: str) -> str:
+        return f"{self.path}/code/{project}.json"
+
+    def variables(self, group: str) -> str:
+        """On local nodes, the variables of the command that started a run or a sweep."""
+        return f"{self.path}/variables/{group}.json"
+
     def next_copy(self, project: str) -> str:
         return f"{self.path}/code/{project}.spare"
 
@@ -40,7 +48,7 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
         return RunPaths(self, run_id)
 
     def data_path(self, destination: str) -> str:
-        """Where pushed or downloaded data lies. Relative destinations are linked into every run."""
+        """Where pushed data lies. Relative destinations are linked into every run."""
         return os.path.normpath(os.path.join(self.data, os.path.expanduser(destination)))
 
     @property
@@ -96,7 +104,9 @@ class RunPaths:
         self.deployed = f"{self.folder}/deployed.json"
         self.inputs = f"{self.folder}/inputs.json"
         self.copies = f"{self.folder}/copies.json"
-        self.fetched = f"{self.folder}/fetched.json"
+        # The key of the code's tree, and the folders that hold the run's --data.
+        self.code = f"{self.folder}/code.key"
+        self.views = f"{self.folder}/views.json"
         # What setup had left in `work`, and where else the probe has seen a checkpoint go.
         self.prepared = f"{self.folder}/prepared.json"
         self.elsewhere = f"{self.folder}/elsewhere.json"

@@ -96,6 +96,11 @@ class Cluster:
         return "degraded"
 
     @property
+    def identity(self) -> str:
+        """What tells it from any other that can use its store. AWS lets no two have these at once."""
+        return "/".join(filter(None, [self.region or self.provider, self.owner, self.name]))
+
+    @property
     def folder(self) -> Path:
         return state.cluster_folder(self.name)
 

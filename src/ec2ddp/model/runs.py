@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from typing import TypeVar
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import NamedTuple, TypeVar
 
 from ec2ddp.core.run.info import RunInfo as RunInfo
 from ec2ddp.errors import Ec2ddpError, UsageError
@@ -11,6 +13,25 @@ from ec2ddp.model.cluster import Cluster, Host
 Item = TypeVar("Item")
 # NAME-MMDD-HHMMSS-RANDOM, to which each run of a sweep adds its number.
 _RUN_ID = re.compile(r"(?P<base>(?P<name_and_day>.*-\d{4}-)\d{6}-[0-9a-f]{4})(-\d+)?")
+
+
+class RunFile(NamedTuple):
+    """One of a run's outputs, with its path among those of its node."""
+
+    run: str
+    node: str
+    path: str
+    size: int
+
+
+def is_chosen(node: str, path: str, patterns: Sequence[str]) -> bool:
+    """Whether any pattern fits a file's path, its name or a folder above it, with or without its node."""
+    parts = PurePosixPath(node, path).parts
+    spans = ["/".join(parts[start:end]) for start in (0, 1) for end in range(start + 1, len(parts) + 1)]
+    cleaned = (str(PurePosixPath(pattern)).removeprefix("**/") for pattern in patterns)
+    return not patterns or any(
+        fnmatchcase(one, pattern) for pattern in cleaned for one in (*spans, parts[-1])
+    )
 
 
 def base_id(run_id: str) -> str | None:
@@ -45,6 +66,27 @@ def matching(wanted: str, ids: Mapping[Item, tuple[str | None, ...]], short: boo
 
 def runs_named(known: Sequence[RunInfo], wanted: str) -> list[RunInfo]:
     return [known[index] for index in matching(wanted, dict(enumerate(run.names for run in known)))]
+
+
+def own_first(known: Sequence[RunInfo], wanted: str | None, owner: str | None) -> Sequence[RunInfo]:
+    """The runs to choose from: this person's own, unless `wanted` names only somebody else's."""
+    own = [run for run in known if is_own(run, owner)]
+    if known and not (own or wanted):
+        last = known[-1]
+        raise Ec2ddpError(
+            f"You have no runs here. Name one of somebody else's, such as {last.owner}'s {last.id}."
+        )
+    return own if not wanted or runs_named(own, wanted) else known
+
+
+def is_own(run: RunInfo, owner: str | None) -> bool:
+    return not (owner and run.owner) or run.owner == owner
+
+
+def is_of(run: RunInfo, cluster: Cluster) -> bool:
+    """Whether this cluster has had the run last. The releases recorded only its name."""
+    is_same = run.cluster_id == cluster.identity if run.cluster_id else run.cluster == cluster.name
+    return is_same and bool(cluster.hosts)
 
 
 def select_runs(known: Sequence[RunInfo], wanted: str | None) -> list[RunInfo]:

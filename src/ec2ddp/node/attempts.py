@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from dataclasses import replace
 from typing import Callable, Dict, NamedTuple, Protocol, Sequence
 
 from ec2ddp.core.files.listing import Listing
-from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import NodeClient
 from ec2ddp.core.run import goodput, lifecycle
@@ -17,13 +17,16 @@ from ec2ddp.core.run.job import ResolvedJob
 from ec2ddp.core.run.outcomes import Gap
 from ec2ddp.core.run.plan import Attempt, Peer
 from ec2ddp.core.run.roster import Roster
+from ec2ddp.core.store import pool
 from ec2ddp.core.store.folder import lend
+from ec2ddp.core.store.protocol import POOL, saves_key
 from ec2ddp.errors import Ec2ddpError, HostError
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import open_run, probe, start_run
 from ec2ddp.node.planning import planner
 from ec2ddp.node.planning.planner import NodeFacts
 from ec2ddp.node.runner.messages import Opening, Start
+from ec2ddp.node.runs import run_code
 from ec2ddp.node.saves.stored_copy import restore_run
 
 # What a dry run shows in place of the port that the head's runner picks.
@@ -52,14 +55,18 @@ class StartedAttempt(NamedTuple):
     offsets: dict[str, int]
 
 
-def probe_node(client: NodeClient, name: str, python: str | None, activate: str | None) -> NodeFacts:
+def probe_node(
+    client: NodeClient, name: str, python: str | None, activate: str | None, group: str | None = None
+) -> NodeFacts:
     roster = client.roster
-    return client.call(name, probe, roster.member(name).address, python, activate, roster.python)
+    return client.call(name, probe, roster.member(name).address, python, activate, roster.python, group)
 
 
-def checked_nodes(client: NodeClient, names: Sequence[str], job: ResolvedJob, log: ProgressLog) -> Nodes:
+def checked_nodes(
+    client: NodeClient, names: Sequence[str], job: ResolvedJob, log: ProgressLog, group: str | None = None
+) -> Nodes:
     """What the nodes are like, once it is clear that they can run the job."""
-    nodes = client.each(names, lambda name: probe_node(client, name, *job.interpreter))
+    nodes = client.each(names, lambda name: probe_node(client, name, *job.interpreter, group))
     planner.check_nodes(job, nodes, log.warn)
     return nodes
 
@@ -102,6 +109,7 @@ def _start_runners(
     client: NodeClient, attempt: Attempt, nodes: Nodes, secrets: dict[str, str], project: str | None = None
 ) -> None:
     run_id, token = attempt.about.id, os.urandom(16).hex()
+    _bring_inputs(client, attempt)
     openings = {
         peer.name: Opening(peer.address, token, project, bool(attempt.about.batch)) for peer in attempt.peers
     }
@@ -138,10 +146,11 @@ def next_attempt(
     )
     about = replace(plan.about, **goodput.carried(going_on))
     about = replace(about, args=list(args), cluster=client.roster.cluster, hosts=run.hosts)
-    nodes = checked_nodes(client, about.node_names, job, log)
-    deployed = max((one.deployed for one in stored.values()), key=len)
-    if deployed or not job.command:  # Shell text may have come from an empty folder.
-        _complete_code(client, run.id, about.node_names, deployed)
+    about = replace(
+        about, cluster_id=client.roster.cluster_id, inputs=about.inputs if args == plan.job.args else None
+    )
+    nodes = checked_nodes(client, about.node_names, job, log, about.group)
+    _complete_code(client, run.id, {name: one.has_code for name, one in stored.items()})
     attempt = replace(
         describe_attempt(client.roster, about, job),
         is_resumed=bool(known.attempts),
@@ -172,20 +181,41 @@ def _recall(
     return {**stored, **client.each(lacking, restore)}
 
 
-def _complete_code(client: NodeClient, run_id: str, names: list[str], deployed: Listing) -> None:
+def _complete_code(client: NodeClient, run_id: str, has_code: dict[str, bool]) -> None:
     """Give new nodes the run's code from another node, because the laptop's may have changed since."""
-    work = Root(".").run(run_id).work
-    present = client.each(names, lambda name: client.call(name, transfer.list_folder, work))
-    holder = max(names, key=lambda name: len(deployed.keys() & present[name].keys()))
-    if not (code := {path: entry for path, entry in present[holder].items() if path in deployed}):
+    if not (lacking := [name for name in has_code if not has_code[name]]):
+        return
+    if not (holder := next(filter(has_code.get, has_code), None)):
         raise Ec2ddpError(
             f"Neither a node nor the store has the code of {run_id}. Use `ec2ddp train --from`."
         )
-    wants = {name: {path: code[path] for path in code.keys() - present[name].keys()} for name in names}
-    copy_between(client, holder, work, wants)
-    client.each(
-        filter(wants.get, names), lambda name: client.call(name, run_calls.write_deployed, run_id, deployed)
-    )
+    tree = client.call(holder, run_code.offer_code, run_id)
+    wants = client.each(lacking, lambda name: client.call(name, run_code.expect_code, run_id, tree))
+    copy_between(client, holder, POOL, wants)
+    client.each(lacking, lambda name: client.call(name, run_code.take_code, run_id, tree))
+
+
+def _bring_inputs(client: NodeClient, attempt: Attempt) -> None:
+    """Give the head the data and the earlier runs' saves that it may find only on nodes of other runs."""
+    about, store, head, first = attempt.about, attempt.store, attempt.peers[0].name, client.roster.nodes[0]
+    if about.batch:
+        return
+    is_on_nodes = not store or store.host == first.name
+    if about.data and first.name not in about.node_names and not (store and store.url):
+        with contextlib.suppress(*[] if is_on_nodes else [HostError]):  # The bastion has it, if it had room.
+            lent = client.call(first.name, lend, first.address)
+            for key in about.data.values():
+                client.call(head, pool.borrow_tree, lent, about.id, key)
+    for folder in map(saves_key, about.needs if is_on_nodes and client.roster.nodes[1:] else ()):
+        names = [node.name for node in client.roster.nodes]
+        held = client.each(names, lambda name: client.call(name, transfer.list_folder, folder))  # noqa: B023
+        holder = max(names, key=lambda name: len(held[name]))
+        copy_between(
+            client,
+            holder,
+            folder,
+            {head: {n: held[holder][n] for n in held[holder].keys() - held[head].keys()}},
+        )
 
 
 def copy_between(client: NodeClient, holder: str, folder: str, wants: dict[str, Listing]) -> None:

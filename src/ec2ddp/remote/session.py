@@ -16,6 +16,7 @@ from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError, UnreachableError
 from ec2ddp.model.cluster import Cluster, Host, require_running
 from ec2ddp.remote.transports import Transport, transport_for
+from ec2ddp.state import login_name
 
 if TYPE_CHECKING:
     from ec2ddp.core.store.bucket import Bucket
@@ -40,6 +41,8 @@ class Session:
         self.cluster = cluster
         self._refresh, self.profile = refresh, profile
         self._agents: dict[str, Agent] = {}
+        # Names the person at this machine, who owns the runs that they start.
+        self.owner: Callable[[], str | None] = login_name
         self.transport = transport or transport_for(cluster)
 
     def __enter__(self) -> "Session":
@@ -134,7 +137,7 @@ class Session:
         }
         # The supervisor of an unattended cluster may end a node, so nothing is to be left on one alone.
         ephemeral = cluster.ephemeral or cluster.spot or cluster.unattended
-        where = (transport.one_machine, self.preferred_python, cluster.gpus)
+        where = (transport.one_machine, self.preferred_python, cluster.gpus, cluster.identity)
         roster = Roster(cluster.name, nodes, store, ephemeral, like, *where)
         return NodeClient(roster, lambda name: self.agent(self.cluster.host(name)).talking())
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
-from ec2ddp.core.codec import decode, encode
+from ec2ddp.core.codec import decode
 from ec2ddp.core.files.listing import PARTIAL, Listing, changed, checksum
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.streaming import OnBytes
@@ -18,15 +18,15 @@ from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.store.protocol import Store, copy_key
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import Host, node_name
-from ec2ddp.model.runs import node_names, running_nodes
+from ec2ddp.model.runs import is_of, node_names, running_nodes
 from ec2ddp.node.agent import run_calls
+from ec2ddp.node.saves.blobs import get_files
 from ec2ddp.node.saves.manifests import File, read_saves
-from ec2ddp.node.saves.outputs import Part, list_outputs, mark_fetched, with_unfetched
+from ec2ddp.node.saves.outputs import Part, list_outputs
 from ec2ddp.node.saves.places import SET_ASIDE, fetched_name
 from ec2ddp.node.saves.stored_copy import get_log, stored_files, stored_run
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import format1
-from ec2ddp.runs.saves import get_files
 
 # In place of a folder, for files that are joined from a save's blobs.
 _SAVE = ""
@@ -44,8 +44,6 @@ class Copy(Protocol):
 
     def download(self, part: Part, listing: Listing, to: str, on_bytes: OnBytes) -> Listing: ...
 
-    def mark_fetched(self, listing: Listing) -> None: ...
-
     def save_log(self, path: Path) -> None: ...
 
 
@@ -59,9 +57,6 @@ class OnNode:
     def download(self, part: Part, listing: Listing, to: str, on_bytes: OnBytes) -> Listing:
         return self._session.disk_of(self._host).get(part.folder, listing, to, on_bytes)
 
-    def mark_fetched(self, listing: Listing) -> None:
-        self._session.call(self._host, mark_fetched, self._run_id, listing)
-
     def save_log(self, path: Path) -> None:
         session, size = self._session, path.stat().st_size if path.exists() else 0
         # A log only grows, unless its node was replaced by one with an older copy.
@@ -74,9 +69,9 @@ class OnNode:
 
 
 class InStore:
-    def __init__(self, store: Store, host: str, rank: int, run_id: str, is_durable: bool) -> None:
+    def __init__(self, store: Store, host: str, rank: int, run_id: str) -> None:
         node, self.host = node_name(rank), host
-        self.node, self._store, self._key, self._is_durable = node, store, copy_key(node, run_id), is_durable
+        self.node, self._store, self._key = node, store, copy_key(node, run_id)
         self._rank, self._run_id = rank, run_id
         self.run = stored_run(store, node, run_id)
         self.gap = self.run.store_problem if self.run else None
@@ -95,7 +90,7 @@ class InStore:
 
     @functools.cached_property
     def parts(self) -> list[Part]:
-        parts = [Part(_SAVE, {name: file.entry for name, file in self._saved.items()}, "", {})]
+        parts = [Part(_SAVE, {name: file.entry for name, file in self._saved.items()}, "")]
         # Earlier releases stored outputs as plain files.
         files = stored_files(self._store, self.node, self._run_id)
         more, given = format1.stored_layout(self._store, self._key, files, self._listing)
@@ -104,8 +99,8 @@ class InStore:
             listing = {
                 n: e for n, e in changed(within, given).items() if os.path.join(to, n) not in self._saved
             }
-            parts.append(Part(f"{self._key}/{folder}", listing, to, {}))
-        return parts if self._is_durable else with_unfetched(parts, self._listing("fetched.json"))
+            parts.append(Part(f"{self._key}/{folder}", listing, to))
+        return parts
 
     def _listing(self, name: str) -> Listing:
         with contextlib.suppress(ValueError):
@@ -121,24 +116,21 @@ class InStore:
             for name in get_files([(self._store, None)], self._run_id, files, to, on_bytes)
         }
 
-    def mark_fetched(self, listing: Listing) -> None:
-        with contextlib.suppress(Ec2ddpError):  # On a full disk, `down` will only warn without need.
-            if not self._is_durable:
-                self._store.write(
-                    f"{self._key}/fetched.json", encode({**self._listing("fetched.json"), **listing})
-                )
-
     def save_log(self, path: Path) -> None:
         get_log(self._store, self.node, self._run_id, str(path))
 
 
-def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Copy], list[str]]:
+def copies_of(
+    session: Session, run: RunInfo, console: Console, as_they_are: bool = False
+) -> tuple[list[Copy], list[str]]:
     """Find each node's part of a run, and say what is wrong with those that cannot be had."""
     if not run.attempts:
         return [], []
     running, names = running_nodes(session.open().cluster, run), node_names(session.cluster, run)
+    # What these nodes have of a run is out of date once another cluster has gone on with it.
+    is_here = not session.cluster.store or is_of(run, session.cluster)
     outputs, errors = session.each_that_answers(
-        running, lambda node: session.call(node, list_outputs, run.id)
+        running if is_here else [], lambda node: session.call(node, list_outputs, run.id, as_they_are)
     )
     if errors:
         session.refresh()  # A node that does not answer may be gone for good.
@@ -157,9 +149,7 @@ def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Co
             copies.append(on_nodes[name])
         elif name in silent and state == "running":
             problems.append(str(silent[name]))
-        elif (store := session.store) and (
-            stored := InStore(store, name, rank, run.id, bool(session.cluster.store))
-        ).run:
+        elif (store := session.store) and (stored := InStore(store, name, rank, run.id)).run:
             copies.append(stored)
             if stored.run.active and state in ("stopping", "stopped"):
                 console.warn(f"{name} stopped in the middle of the run, and its disk may hold later outputs.")
@@ -168,6 +158,15 @@ def copies_of(session: Session, run: RunInfo, console: Console) -> tuple[list[Co
         elif run.nodes:
             console.warn(f"{name} is gone, and its outputs of {run.id} with it.")
     return copies, problems
+
+
+def outputs_of(copy: Copy) -> Listing:
+    """A copy's files by their paths in a fetched run."""
+    return {
+        os.path.join(copy.node, part.to, name): entry
+        for part in copy.parts
+        for name, entry in part.listing.items()
+    }
 
 
 def on_each_copy(copies: Sequence[Copy], work: Callable[[Copy], object]) -> list[str]:

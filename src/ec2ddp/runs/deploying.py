@@ -1,23 +1,23 @@
 """Bringing the hosts' copies of a project up to date."""
 
+import contextlib
 import functools
 import hashlib
-import json
 import os
 import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.files import locks
-from ec2ddp.core.files.documents import Format
-from ec2ddp.core.files.listing import Listing, changed, total_size
-from ec2ddp.core.rpc.transfer import list_folder
+from ec2ddp.core.files.documents import write_text
+from ec2ddp.core.files.listing import Listing, checksum, signature, total_size
+from ec2ddp.core.files.trees import differing, key_of
+from ec2ddp.core.store.pool import dump_tree, parse_tree
 from ec2ddp.errors import Ec2ddpError, UnreachableError
 from ec2ddp.model.cluster import BASTION, Cluster, Host
 from ec2ddp.model.units import count, format_size
@@ -31,15 +31,6 @@ NEXT_COPY_FROM_FILES = 1000
 NEXT_COPY_FROM_BYTES = 100_000_000
 DEPLOY_LOCK_WAIT_S = 3600
 RETRY_S = 0.2
-
-
-@dataclass(frozen=True)
-class _Deployed:
-    version: str
-    files: Listing
-
-
-_LAST_DEPLOY = Format(_Deployed, "")
 
 
 def project_key(folder: Path) -> str:
@@ -59,25 +50,22 @@ def deploy(
     session: Session, nodes: Sequence[Host], project: Project, console: Console, label: str = ""
 ) -> None:
     """Bring each host's copy of the project up to date, by way of the first. No run's copy is touched."""
-    key = project_key(project.folder)
-    encoded = json.dumps(project.files)
-    version = hashlib.sha256(encoded.encode()).hexdigest()
+    key, tree, version = project_key(project.folder), project.tree.files, project.tree.key
     versions = session.each(nodes, lambda node: session.call(node, code_cache.code_version, key))
     stale = [node for node in nodes if versions[node] != version]
     if not stale:
         return
     # What was sent last is remembered, which spares the nodes from listing their trees.
-    memory = session.cluster.folder / f"deployed-{key}.json"
-    last = _LAST_DEPLOY.read_cache(memory) or _Deployed("", {})
-    since_last = _difference(project.files, last.files)
+    memory, last = session.cluster.folder / f"deployed-{key}.json", {}
+    with contextlib.suppress(OSError, Ec2ddpError):
+        last = parse_tree(memory.read_text(), str(memory))
+    last_version = key_of(last)
 
     def begin(node: Host) -> Listing:
-        if versions[node] == last.version:
-            wanted, surplus = since_last
-        else:
-            wanted, surplus = _difference(project.files, session.call(node, list_folder, ROOT.code(key)))
-        session.call(node, code_cache.set_code_version, key, None, surplus)
-        return wanted
+        old = last if versions[node] == last_version else session.call(node, code_cache.list_deployed, key)
+        coming = {name: tree[name] for name in differing(tree, old)}
+        session.call(node, code_cache.begin_deploy, key, list(old.keys() - tree.keys()), coming)
+        return {name: file.entry for name, file in coming.items()}
 
     wants = session.each(stale, begin)
     most, node_count = max(wants.values(), key=len), sum(host.name != BASTION for host in stale)
@@ -86,16 +74,21 @@ def deploy(
         f"Deploying {count(len(most), 'file')} ({format_size(total_size(most))}) of "
         f"{len(project.files):,} ({format_size(project.size)}) to {receivers}"
     )
-    distribute(session, nodes[0], project.folder, wants, ROOT.code(key), console)
-    session.each(stale, lambda node: session.call(node, code_cache.set_code_version, key, version, []))
-    _LAST_DEPLOY.write(memory, _Deployed(version, project.files))
+    distribute(session, nodes[0], project.folder, wants, ROOT.code(key), console, as_listed=True)
+    for name in {name for listing in wants.values() for name in listing if tree[name].blob}:
+        path, file = project.tree.path(name), tree[name]
+        if signature(os.stat(path)) != file.entry and checksum(path, file.size) != file.blob:
+            session.each(stale, lambda node: session.call(node, code_cache.begin_deploy, key, [name], {}))  # noqa: B023
+            raise Ec2ddpError(f"{name} changed while it was being sent. Try again.")
+    session.each(stale, lambda node: session.call(node, code_cache.end_deploy, key, version))
+    write_text(memory, dump_tree(tree))
 
 
 def deploy_from_door(session: Session, nodes: Sequence[Host], project: Project, console: Console) -> None:
     """As `deploy`, where the door already has the project, or most of it."""
     door = session.cluster.door
     deploy(session, list(dict.fromkeys([door, *nodes])), project, console)
-    if door not in nodes:  # The bastion's small disk is for the spot nodes' mirrors.
+    if door not in nodes:  # The bastion's small disk is for the store.
         session.call(door, code_cache.forget_code, project_key(project.folder))
 
 
@@ -107,10 +100,6 @@ def prepare_next_run(session: Session, nodes: Sequence[Host], project: Project) 
         session.each_that_answers(
             nodes, lambda node: session.call(node, code_cache.make_next_copy, project_key(project.folder))
         )
-
-
-def _difference(new: Listing, old: Listing) -> tuple[Listing, list[str]]:
-    return changed(new, old), list(old.keys() - new.keys())
 
 
 class HeadStart:

@@ -175,8 +175,7 @@ def print_so_far(
                     if begin_call(wire, run_calls.read_log, run.id, start, False).result(show):
                         continue
             if not (
-                (store := session.store)
-                and (copy := InStore(store, name, ranks.get(name, -1), run.id, True)).run
+                (store := session.store) and (copy := InStore(store, name, ranks.get(name, -1), run.id)).run
             ):
                 raise Ec2ddpError(
                     f"{name} does not have run {run.id}, and neither has the store. Its log is left out."

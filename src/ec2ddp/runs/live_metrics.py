@@ -19,12 +19,12 @@ from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
 from ec2ddp.node.agent.metric_files import EVENTS, MetricFile, kind_of, list_metric_files, send_part
+from ec2ddp.node.saves.blobs import get_files
 from ec2ddp.node.saves.manifests import read_saves, to_start_from
 from ec2ddp.node.saves.places import fetched_name
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
 from ec2ddp.runs.copies import Copy, InStore
-from ec2ddp.runs.saves import get_files
 
 # A run that is over is searched once, so that search gets time to end.
 SEARCH_S, LAST_SEARCH_S = 0.2, 120
@@ -94,7 +94,7 @@ def copy_events(session: Session, run: RunInfo, folder: Path) -> None:
     absent = ranks.keys() - {node.name for node, has_run in answers.items() if has_run}
     if absent and (store := session.store):
         for name in absent:
-            copy_from_outputs(InStore(store, name, ranks[name], run.id, is_durable=True), [EVENTS], folder)
+            copy_from_outputs(InStore(store, name, ranks[name], run.id), [EVENTS], folder)
     for error in errors.values():
         raise error
 

@@ -1,8 +1,6 @@
-"""Which save a new run starts from: that of the run it is told to, or of the last run of its script."""
+"""Which save a new run starts from: that of the run it names, or of the very same unfinished job."""
 
 import contextlib
-import difflib
-import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +11,7 @@ from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import Attempt
 from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import SettingError
-from ec2ddp.model.runs import matching, select_runs
+from ec2ddp.model.runs import is_own, matching, own_first, select_runs
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import results, saves
 from ec2ddp.runs.querying import survey_runs
@@ -21,12 +19,17 @@ from ec2ddp.settings.job import Job
 from ec2ddp.state import RESULTS_FOLDER
 
 
-def locate(wanted: str, known: Sequence[RunInfo], other: Session | None) -> RunInfo | Path:
+def locate(
+    wanted: str, known: Sequence[RunInfo], other: Session | None, owner: str | None = None
+) -> RunInfo | Path:
     """Find what --from names: a folder, a run of the cluster or of the `other` store, or a fetched run."""
     if Path(wanted).is_dir():
         return Path(wanted)
-    if run := _among(known, wanted) or (other and _among(survey_runs(other)[0], wanted)):
-        if run.over and not (run.lineage or run.saves):
+    if run := _among(own_first(known, wanted, owner), wanted) or (
+        other and _among(survey_runs(other)[0], wanted)
+    ):
+        is_of_a_release = run.batch and not run.owner  # The first one's record shows no checkpoint.
+        if run.over and not (run.lineage or run.saves or is_of_a_release):
             raise SettingError("from_run", f"run {run.id} has saved no checkpoint. Name another run.")
         return run
     if len(found := matching(wanted, results.names_in(Path(RESULTS_FOLDER)))) == 1:
@@ -41,11 +44,10 @@ def _among(runs: Sequence[RunInfo], wanted: str) -> RunInfo | None:
 
 
 @contextlib.contextmanager
-def named_origin(
-    job: Job, known: Sequence[RunInfo], other: Session | None, console: Console
+def within_reach(
+    found: RunInfo | Path | None, known: Sequence[RunInfo], other: Session | None, console: Console
 ) -> Iterator[RunInfo | Path | None]:
     """Yield what --from names: a run that this cluster holds, or else a folder with a fetched one."""
-    found = locate(job.from_run, known, other) if job.from_run else None
     if other and isinstance(found, RunInfo) and found not in known:
         with fetched(other, found, console) as folder:
             yield folder
@@ -68,34 +70,28 @@ def with_origin(
     known: Sequence[RunInfo],
     console: Console,
 ) -> Attempt:
-    """Have an attempt start from the named save, or else from that of the last run of its lineage."""
+    """Have an attempt start from the named save, or else go on with the very same job."""
     run = attempt.about
     if isinstance(named, Path):
         saves.give_save(head, named, job, run.id, console)
         return attempt
-    if named:
-        return replace(attempt, origin=named.id)
-    earlier = [old for old in known if (old.lineage, old.cluster) == (run.lineage, run.cluster) and old.over]
-    if job.fresh or not (run.lineage and earlier):
-        return attempt
-    # One that ended before it was launched has nothing of its own to pass on.
-    last = next((old for old in reversed(earlier) if old.saves), earlier[-1])
-    console.say(f"Taking over {job.checkpoint_path} from run {last.id} (--fresh starts anew)")
-    if last.args != run.args:
-        changes = [
-            f"`{shlex.join(last.args[a:b]) or 'nothing'}` is now `{shlex.join(run.args[c:d]) or 'nothing'}`"
-            for a, b, c, d in _differences(last.args, run.args)
-        ]
-        console.warn(
-            f"the arguments have changed: {'; '.join(changes)}. Give --fresh if this is another experiment."
+    if named or job.fresh:
+        return replace(attempt, origin=named.id if named else None)
+    # One that ended before its first save has nothing of its own to pass on.
+    same = [old for old in known if old.inputs == run.inputs and (old.saves or old.state == "succeeded")]
+    if same and same[-1].over and same[-1].state != "succeeded":
+        last = same[-1]
+        console.say(
+            f"Going on from run {last.id}, the very same job, which is unfinished (--fresh starts anew)"
         )
-    return replace(attempt, origin=last.id)
+        return replace(attempt, about=replace(run, needs=[*run.needs, last.id]), origin=last.id)
+    suggest_from(run, [old for old in known if old.saves], console)
+    return attempt
 
 
-def _differences(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int, int]]:
-    """Yield the slices in which two lists of arguments differ. A changed value takes its flag along."""
-    for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        if kind == "replace" and a > 0 and old[a - 1].startswith("-") and not old[a].startswith("--"):
-            yield a - 1, b, c - 1, d
-        elif kind != "equal":
-            yield a, b, c, d
+def suggest_from(run: RunInfo, known: Sequence[RunInfo], console: Console) -> None:
+    like = [old for old in known if run.lineage and old.lineage == run.lineage and is_own(old, run.owner)]
+    if like and like[-1].over:
+        console.say(
+            f"This run starts from nothing. `--from {like[-1].id}` would go on from that run's checkpoint"
+        )

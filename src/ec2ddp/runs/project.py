@@ -1,19 +1,22 @@
 """Lists a project's files to deploy: git's view of it, less .ec2ddpignore and what never travels."""
 
+import functools
 import os
 import re
 import stat
 import subprocess
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.core.files.listing import Listing, signature, total_size
 from ec2ddp.core.files.text import read_text
+from ec2ddp.core.files.trees import Content, key_of
 from ec2ddp.errors import UsageError
 from ec2ddp.model.units import format_size
+from ec2ddp.runs.hashing import LocalTree, Statuses, hash_files
 
 IGNORE_FILE = ".ec2ddpignore"
 MAX_FILES = 200_000
@@ -32,6 +35,19 @@ class Project:
     files: Listing
     # Links whose folders, or missing files, lie outside the project.
     leading_out: tuple[str, ...] = ()
+    statuses: Statuses = field(default_factory=dict, compare=False)
+
+    @functools.cached_property
+    def tree(self) -> LocalTree:
+        top = str(self.folder)
+        hashes = hash_files(top, self.statuses)
+        files = {
+            name: Content(*entry, hashes[name])
+            if name in hashes
+            else Content(*entry, link=os.readlink(f"{top}/{name}"))
+            for name, entry in self.files.items()
+        }
+        return LocalTree(top, files, key_of(files))
 
     @property
     def size(self) -> int:
@@ -64,7 +80,7 @@ def scan(folder: Path) -> Project:
     ignored = _matcher(folder / IGNORE_FILE)
     root = f"{folder}/"
     is_environment = _environment_test(root)
-    files: Listing = {}
+    files: Statuses = {}
     leading_out = []
     own_state = os.path.relpath(state.home().resolve(), folder) + "/"  # It holds the clusters' keys.
     for name in _candidates(folder):
@@ -83,13 +99,13 @@ def scan(folder: Path) -> Project:
         except (FileNotFoundError, NotADirectoryError):
             continue  # Deleted, but not yet committed.
         if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            files[name] = signature(status)
+            files[name] = status
         if len(files) > MAX_FILES:
             raise UsageError(
                 f"{folder} has more than {MAX_FILES:,} files to deploy. List data folders in {IGNORE_FILE} "
                 "and send them with `ec2ddp push`."
             )
-    return Project(folder, files, tuple(leading_out))
+    return Project(folder, {name: signature(one) for name, one in files.items()}, tuple(leading_out), files)
 
 
 def _leaves(folder: Path, name: str) -> bool:

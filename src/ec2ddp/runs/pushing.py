@@ -1,20 +1,20 @@
 """Pushes data from this machine to every node, and from those to nodes that are added."""
 
 import os
-import stat
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ec2ddp.console import Console
-from ec2ddp.core.files.listing import Listing, changed, list_path, total_size
+from ec2ddp.core.files.listing import Listing, changed, signature, total_size
 from ec2ddp.core.rpc.transfer import list_folder, make_room
 from ec2ddp.errors import UsageError
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.units import count, format_size
 from ec2ddp.node.attempts import copy_between
-from ec2ddp.node.environment.data_index import make_durable, note_pushed
+from ec2ddp.node.runs.pushed_data import forget_downloads, note_pushed
 from ec2ddp.remote.session import Session
+from ec2ddp.runs.hashing import list_data
 from ec2ddp.runs.spreading import ROOT, distribute
 from ec2ddp.settings.job import check_destination
 
@@ -36,11 +36,13 @@ def push(session: Session, source: Path, destination: str | None, console: Conso
     alias.parent.mkdir(parents=True)
     try:
         alias.symlink_to(source)
-        listing = following_links(alias)
+        listing = {
+            f"{name}/{inner}".rstrip("/"): signature(one) for inner, one in list_data(str(alias)).items()
+        }
         nodes = session.cluster.nodes
 
         def needs(node: Host) -> Listing:
-            session.call(node, make_durable, destination)
+            session.call(node, forget_downloads, destination)
             wanted = changed(listing, session.call(node, list_folder, parent, name))
             session.call(node, make_room, parent, wanted)
             return wanted
@@ -60,22 +62,6 @@ def push(session: Session, source: Path, destination: str | None, console: Conso
             "pushed data is lost with the last node that has it. `train --data` keeps it in the store."
         )
     return destination
-
-
-def following_links(path: Path) -> Listing:
-    """List data with its links resolved, since they would dangle on a node."""
-    listing = list_path(str(path))
-    pending = [name for name, entry in listing.items() if stat.S_ISLNK(entry.mode)]
-    while pending:
-        link = path.parent / (name := pending.pop())
-        above = [folder.resolve() for folder in link.parents if folder.is_relative_to(path)]
-        if not link.exists() or any(folder.is_relative_to(link.resolve()) for folder in above):
-            raise UsageError(f"The link {name} leads nowhere, or in a circle. Remove it, and push again.")
-        del listing[name]
-        inside = {f"{os.path.dirname(name)}/{n}": entry for n, entry in list_path(str(link)).items()}
-        listing |= inside
-        pending += [inner for inner, entry in inside.items() if stat.S_ISLNK(entry.mode)]
-    return listing
 
 
 def data_place(destination: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
@@ -11,24 +12,31 @@ from ec2ddp.core.run.queue import QueueView
 from ec2ddp.core.store.protocol import copy_key
 from ec2ddp.errors import Ec2ddpError, HostKeyError, UnreachableError
 from ec2ddp.model.cluster import BASTION, Host, node_name
-from ec2ddp.model.runs import running_nodes
+from ec2ddp.model.runs import is_of, is_own, running_nodes
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import take_stacks
 from ec2ddp.node.output.stacks import StackGroup, grouped
 from ec2ddp.node.runs.records import STATE
-from ec2ddp.node.saves.stored_copy import list_stored_runs, stored_runs
+from ec2ddp.node.saves.run_index import list_stored_runs, stored_runs
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 
 
-def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInfo], list[Ec2ddpError]]:
-    """The runs, oldest first, and why some host that may know of more could not be asked."""
+def survey_runs(
+    session: Session, with_bucket: bool = True, only: str | None = None
+) -> tuple[list[RunInfo], list[Ec2ddpError]]:
+    """The runs, oldest first, and why some host that may know of more could not be asked.
+
+    With `only`, no other record than that of the run with this id is read.
+    """
     cluster = session.open().cluster
-    in_bucket = parallel.background(stored_runs, session.bucket) if cluster.store and with_bucket else None
+    in_bucket = (
+        parallel.background(stored_runs, session.bucket, only) if cluster.store and with_bucket else None
+    )
     door = cluster.store_host
     # What a stopped node holds is in the store too.
-    is_mirrored = cluster.store or (door and door.name == BASTION)
-    absent = ("missing", "stopping", "stopped") if is_mirrored else ("missing",)
+    has_store = cluster.store or (door and door.name == BASTION)
+    absent = ("missing", "stopping", "stopped") if has_store else ("missing",)
     hosts = [
         host for host in dict.fromkeys([*cluster.nodes, *filter(None, [door])]) if host.state not in absent
     ]
@@ -41,8 +49,8 @@ def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInf
     queue = next(iter(queues.values()), QueueView([], [], None))
 
     def ask(host: Host) -> tuple[list[RunInfo], list[RunInfo]]:
-        own = session.call(host, run_calls.list_runs) if host.name != BASTION else []
-        return own, session.call(host, list_stored_runs) if host == door else []
+        own = session.call(host, run_calls.list_runs, only) if host.name != BASTION else []
+        return own, session.call(host, list_stored_runs, only) if host == door else []
 
     answers, errors = session.each_that_answers([host for host in hosts if host not in unasked], ask)
     errors |= unasked
@@ -53,17 +61,24 @@ def survey_runs(session: Session, with_bucket: bool = True) -> tuple[list[RunInf
     for error in errors.values():
         if not (answers or queue.tickets) or isinstance(error, HostKeyError):
             raise error
+
+    def is_awaited_elsewhere(copy: RunInfo) -> bool:
+        """Nothing renews a queued run's copy, and only its owner can tell that its cluster is gone."""
+        return copy.state == "queued" and not is_of(copy, cluster) and not is_own(copy, session.owner())
+
     stored = [
         *(run for _, runs in answers.values() for run in runs),
         *(in_bucket.result() if in_bucket else ()),
     ]
     copies = [
-        lifecycle.in_store(copy, copy.cluster == cluster.name and bool(cluster.hosts), time.time())
+        replace(copy, ended=None)
+        if is_awaited_elsewhere(copy)
+        else lifecycle.in_store(copy, is_of(copy, cluster), time.time())
         for copy in sorted(stored, key=lambda run: -(run.ended or 0))  # The later one knows more.
     ]
     known = lifecycle.reconcile_all([*(run for runs, _ in answers.values() for run in runs), *copies])
     runs = lifecycle.with_queue(known, queue, cluster.state == "running", cluster.unattended)
-    return runs, list(errors.values())
+    return [run for run in lifecycle.with_chains(runs) if only in (None, run.id)], list(errors.values())
 
 
 def stop(session: Session, ids: Sequence[str], console: Console) -> None:
@@ -74,7 +89,13 @@ def stop(session: Session, ids: Sequence[str], console: Console) -> None:
         doors, lambda door: session.call(door, queue_calls.withdraw, list(ids))
     )[0]
     for run in (run for runs in withdrawn.values() for run in runs if cluster.store and not run.attempts):
-        state = {"state": run.state, "exit_code": run.exit_code, "reason": run.reason, "ended": run.ended}
+        state = {
+            "state": run.state,
+            "exit_code": run.exit_code,
+            "reason": run.reason,
+            "ended": run.ended,
+            "stored": True,
+        }
         session.bucket.write(f"{copy_key(node_name(0), run.id)}/state.json", STATE.dumps(state))
     _, errors = session.each_that_answers(
         nodes, lambda node: session.call(node, run_calls.stop_runs, list(ids))

@@ -1,6 +1,7 @@
 """Putting runs in the cluster's queue, and keeping its supervisor informed."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,10 @@ from dataclasses import replace
 
 from ec2ddp.console import Console
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.run.job import WEBHOOK, ResolvedJob
+from ec2ddp.core.run.job import CREDENTIALS, WEBHOOK, ResolvedJob
 from ec2ddp.core.run.plan import PLAN, Plan
 from ec2ddp.core.run.queue import Ticket
+from ec2ddp.core.run.variables import is_credential
 from ec2ddp.core.store.protocol import Store, copy_key, read_document
 from ec2ddp.errors import Ec2ddpError, SettingError
 from ec2ddp.model.cluster import node_name
@@ -18,13 +20,13 @@ from ec2ddp.model.runs import running_nodes
 from ec2ddp.model.units import count
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.saves.stored_copy import store_waiting
-from ec2ddp.node.supervisor import queue_calls
+from ec2ddp.node.supervisor import queue_calls, spare_queue
 from ec2ddp.node.supervisor.config import SupervisorConfig
 from ec2ddp.node.supervisor.listener import close_listener, open_listener
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.resolving import secrets_of
-from ec2ddp.runs.storing import store_at, store_files
+from ec2ddp.runs.storing import store_at, store_tree
 
 
 def share_of(gpus_per_run: int, gpus: int, size: int) -> tuple[int, list[int]]:
@@ -58,11 +60,11 @@ def holding(session: Session) -> Iterator[None]:
 
 
 def store_runs(session: Session, plans: list[Plan], project: Project, console: Console) -> None:
-    key = store_files(queue_store(session), project.files, str(project.folder), "the code", console)
+    store_tree(queue_store(session), plans[0].about.group, "the code", project.tree, console)
     if not session.cluster.store:
-        return session.call(session.cluster.door, queue_calls.file_runs, plans, key)
+        return session.call(session.cluster.door, queue_calls.file_runs, plans)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda plan: store_waiting(session.bucket, plan, key), plans))
+        list(pool.map(lambda plan: store_waiting(session.bucket, plan), plans))
     return None
 
 
@@ -72,6 +74,8 @@ def hand_over(
     """Give the supervisor some runs and their secrets. Returns how many others it has."""
     secrets, group = secrets_of(job, session.profile), os.urandom(8).hex()
     needed = [name for name in secrets if name != WEBHOOK]
+    if session.transport.one_machine and (own := {n: v for n, v in os.environ.items() if is_credential(n)}):
+        secrets[CREDENTIALS] = json.dumps(own)
     grouped = [replace(ticket, group=group, secrets=needed) for ticket in tickets]
     return session.call(
         session.cluster.door, queue_calls.hand_over, _config(session, console), grouped, secrets, is_first
@@ -84,6 +88,20 @@ def wake(session: Session, console: Console) -> bool:
         with holding(session):
             session.call(session.cluster.door, queue_calls.configure, _config(session, console))
     return has_work
+
+
+def take_back(session: Session, console: Console) -> None:
+    """Give a new bastion the queue of which a node has kept a copy."""
+    cluster, at = session.cluster, store_at(session)
+    if not at:
+        return
+    spares = session.each(cluster.nodes, lambda node: session.call(node, spare_queue.give_back, at))
+    going = {run.id for node in cluster.nodes for run in session.call(node, run_calls.list_runs)}
+    if tickets := sorted(
+        {t.id: t for part in spares.values() for t in part}.values(), key=lambda t: t.number
+    ):
+        session.call(cluster.door, queue_calls.take_back, tickets, list(going))
+        console.say(f"The new bastion has the queue's {count(len(tickets), 'run')} back")
 
 
 def _config(session: Session, console: Console) -> SupervisorConfig:

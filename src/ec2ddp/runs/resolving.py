@@ -26,6 +26,8 @@ def resolve(job: Job, environment: Environment | None = None) -> ResolvedJob:
         **vars(environment or Environment()),
         "accelerate_settings": accelerate_settings(job),
         "wrapper": (),
+        "code": None,
+        "project_key": None,
         "is_built_in": bool(job.trainer),
         "cpu_processes": job.trainer.cpu_processes if job.trainer else 1,
         "needs_save": bool(job.from_run),

@@ -3,13 +3,11 @@
 import os
 import shutil
 import time
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp.console import Console, Progress
-from ec2ddp.core.files.copying import copy_file, inside, remove_files, require_space, stamp
+from ec2ddp.core.files.copying import inside, remove_files, require_space, stamp
 from ec2ddp.core.files.listing import (
     PARTIAL,
     Listing,
@@ -19,13 +17,13 @@ from ec2ddp.core.files.listing import (
     list_path,
     total_size,
 )
-from ec2ddp.core.rpc.streaming import OnBytes, make_parent
+from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.store.protocol import Store, blobs_key
 from ec2ddp.errors import DamagedError, Ec2ddpError, SettingError
 from ec2ddp.model.cluster import node_name
 from ec2ddp.model.runs import running_nodes
-from ec2ddp.node.saves import blobs
+from ec2ddp.node.saves.blobs import get_files
 from ec2ddp.node.saves.manifests import (
     SAVE,
     Chunk,
@@ -79,59 +77,38 @@ def fetch_save(
     return None
 
 
-def get_files(
-    sources: Sequence[tuple[Store, Container[str] | None]],
-    run_id: str,
-    files: Mapping[str, File],
-    to: str,
-    on_bytes: OnBytes | None = None,
-) -> list[str]:
-    """Write a save's files into a folder, from stores that hold these blobs. Returns those written."""
-    arriving, wanted = f"{to}/.blobs{PARTIAL}", as_listing(blobs_of(files.values()))
-    paths: dict[str, str] = {}
-    written = []
-    for store, held in sources:
-        if part := {
-            blob: wanted[blob] for blob in wanted.keys() - paths.keys() if held is None or blob in held
-        }:
-            paths |= {
-                blob: f"{arriving}/{blob}" for blob in store.get(blobs_key(run_id), part, arriving, on_bytes)
-            }
-    uses = Counter(blob for file in files.values() for blob in blobs_of([file]))
-    for name, file in files.items():
-        uses.subtract(own := blobs_of([file]).keys())
-        if own <= paths.keys():
-            make_parent(to, path := inside(to, name))
-            blobs.place(file, paths, path, {blob for blob in own if not uses[blob]})
-            written.append(name)
-    shutil.rmtree(arriving, ignore_errors=True)
-    return written
-
-
 def _write(save: Save, sources: list[tuple[Store, Listing]], folder: Path, console: Console) -> None:
-    target, draft = folder / FOLDER, folder / f".{FOLDER}{PARTIAL}"
-    before, present = SAVE.read_cache(folder / RECORD), list_files(str(target))
-    unchanged = {
-        (place, str(file.content))
-        for place, file in (_placed(before) if before else {}).items()
-        if is_same(present.get(place), file.entry)
+    """Replace the files of the save that was fetched before. What the user has put beside them stays."""
+    target, draft = str(folder / FOLDER), folder / f".{FOLDER}{PARTIAL}"
+    before, present, files = SAVE.read_cache(folder / RECORD), list_files(target), _placed(save)
+    old = _placed(before) if before else {}
+    ours = {place for place, file in old.items() if is_same(present.get(place), file.entry)}
+    kept = {
+        place
+        for place in present.keys() & old.keys() & files.keys()
+        if old[place].content == files[place].content
     }
-    files = _placed(save)
-    wanted = {place: file for place, file in files.items() if (place, str(file.content)) not in unchanged}
+    wanted = {place: file for place, file in files.items() if place not in kept}
     size = sum(blobs_of(wanted.values()).values())
+    if theirs := sorted(wanted.keys() & present.keys() - ours) if before else None:
+        raise Ec2ddpError(
+            f"{target}/{theirs[0]} is your own, and save {save.count} has another. Move it away."
+        )
     require_space(os.path.abspath(folder), size)
     draft.mkdir(exist_ok=True)
     remove_files(str(draft), list_files(str(draft)))  # Blobs that an earlier fetch got partway through stay.
     progress = Progress(console, "Fetching the newest save", size)
     if missing := wanted.keys() - get_files(sources, save.run, wanted, str(draft), progress.advance):
         raise DamagedError(f"{min(missing)} of save {save.count} could not be read. Fetch again.")
-    for place in files.keys() - wanted.keys():
-        make_parent(str(draft), path := inside(str(draft), place))
-        copy_file(str(target / place), path, link=True)
-        stamp(path, files[place].entry)
+    remove_files(target, ours - kept)
     (folder / RECORD).unlink(missing_ok=True)
-    shutil.rmtree(target, ignore_errors=True)
-    draft.rename(target)
+    for place in wanted:
+        make_parent(target, path := inside(target, place))
+        os.replace(draft / place, path)
+    for place in ours & kept:
+        if old[place].entry != files[place].entry:
+            stamp(inside(target, place), files[place].entry)
+    shutil.rmtree(draft)
     SAVE.write(folder / RECORD, save)
 
 

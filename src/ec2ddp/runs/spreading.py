@@ -18,7 +18,13 @@ ROOT = Root(".")
 
 
 def distribute(
-    session: Session, head: Host, folder: Path, wants: Mapping[Host, Listing], to: str, console: Console
+    session: Session,
+    head: Host,
+    folder: Path,
+    wants: Mapping[Host, Listing],
+    to: str,
+    console: Console,
+    as_listed: bool = False,
 ) -> None:
     wants = {node: listing for node, listing in wants.items() if listing}
     spreads = session.transport.through_door and sum(map(total_size, wants.values())) > SPREAD_FROM_BYTES
@@ -28,7 +34,7 @@ def distribute(
 
         def upload(node: Host) -> None:
             with session.agent(node).talking() as wire:
-                arrived = transfer.upload(wire, str(folder), wants[node], to, on_bytes=progress.advance)
+                arrived = transfer.upload(wire, str(folder), wants[node], to, progress.advance, as_listed)
             if missing := wants[node].keys() - arrived.keys():
                 raise Ec2ddpError(f"{min(missing)} changed or vanished while it was being sent. Try again.")
 

@@ -1,20 +1,25 @@
 """Starts a job's runs, or resumes ended ones: at once, or by way of the queue."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
+from ec2ddp.core.files.documents import write_json
+from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.job import FROM_RUN, ResolvedJob
 from ec2ddp.core.run.plan import Attempt, Plan
 from ec2ddp.core.run.queue import Ticket
-from ec2ddp.errors import Ec2ddpError, SettingError, UnreachableError
+from ec2ddp.errors import Ec2ddpError, HostError, SettingError, UnreachableError
 from ec2ddp.model.cost import times
+from ec2ddp.model.runs import is_of
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.agent import run_calls
+from ec2ddp.node.agent import removal, run_calls
 from ec2ddp.node.attempts import (
     AttemptChanges,
     Nodes,
@@ -26,12 +31,15 @@ from ec2ddp.node.attempts import (
 from ec2ddp.node.environment.container import check_image
 from ec2ddp.node.planning import planner
 from ec2ddp.node.planning.planner import NodeFacts
+from ec2ddp.node.saves import run_index
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import deploying, pushing, querying, queueing
+from ec2ddp.runs import deploying, querying, queueing
 from ec2ddp.runs.deploying import HeadStart
 from ec2ddp.runs.following import tail_offsets
-from ec2ddp.runs.origins import named_origin, with_origin
+from ec2ddp.runs.inputs import Chain, chain_of, gather, names_runs, still_awaited, warn_of_edits
+from ec2ddp.runs.origins import locate, with_origin, within_reach
+from ec2ddp.runs.project import Project
 from ec2ddp.runs.registries import login_for
 from ec2ddp.runs.resolving import (
     check_for_cluster,
@@ -81,11 +89,21 @@ def _first_attempts(
         gpus = min(gpus, share[0])
         hourly_usd = times(hourly_usd, size / len(cluster.nodes) * share[0] / share[1])
     warn_if_alone(job, size, console)
+    if job.sweep and job.gpus_per_run and (job.checkpoint or "").startswith(("/", "~")):
+        raise SettingError(
+            "checkpoint", "the sweep's runs would all write to it at once. Give a relative path."
+        )
     attempts = []
     for variant in variants(job):
         resolved = resolve(variant.job, environment)
         nproc = planner.processes_per_node(resolved, gpus)
-        run = replace(variant.run(cluster.name), hourly_usd=hourly_usd, nodes=size, nproc=nproc)
+        run = replace(
+            variant.run(cluster.name),
+            hourly_usd=hourly_usd,
+            nodes=size,
+            nproc=nproc,
+            cluster_id=cluster.identity,
+        )
         attempts.append(describe_attempt(roster, run, resolved))
     return attempts, nodes, share
 
@@ -133,7 +151,12 @@ def start(
     check_runnable(job)
     if is_kept and goes_to_queue(job, session.open().cluster.is_supervised):
         return enqueue(session, job, console, other)
-    scanned = parallel.background(files_of, job)
+    scanned = parallel.background(_hashed_files_of, job)
+    known, origin, chain = (
+        _earlier_runs(session, job, other) if is_kept else ([], None, Chain([], [], {}, []))
+    )
+    if chain.pending:
+        return enqueue(session, job, console, other)
     [attempt], nodes, _ = _first_attempts(session, job, console)
     hosts, found = session.cluster.nodes[: attempt.about.nodes], scanned.result()
     if going := next(iter(nodes.values()), _ANY_NODE).active_runs:
@@ -143,15 +166,12 @@ def start(
         )
     if not head_start:
         found.warn(console, job.data)
-    known = (
-        querying.survey_runs(session)[0] if job.from_run or (job.checkpoint_path and not job.fresh) else []
-    )
-    attempt = _with_data(attempt, _give_data(session, job, console))
+    [attempt] = _with_inputs(session, job, [attempt], found, chain, console)
     attempt = replace(attempt, store=attempt.store if is_kept else None)
     deploy = deploying.deploy_from_door if head_start and head_start.wait() else deploying.deploy
     # Held until the run has its copy of the code, which another `train` could otherwise change.
     with (
-        named_origin(job, known, other, console) as named,
+        within_reach(origin, known, other, console) as named,
         deploying.deploy_lock(session, found, console),
     ):
         deploy(session, hosts, found, console)
@@ -165,42 +185,76 @@ def start(
     return [about.id]
 
 
+def _hashed_files_of(job: Job) -> Project:
+    found = files_of(job)
+    found.tree  # noqa: B018
+    return found
+
+
+def _earlier_runs(
+    session: Session, job: Job, other: Session | None
+) -> tuple[list[RunInfo], RunInfo | Path | None, Chain]:
+    """The runs that there are, what --from names, and the runs that the job must follow."""
+    known = querying.survey_runs(session)[0] if names_runs(job) or not job.fresh else []
+    origin = locate(job.from_run, known, other, session.owner()) if job.from_run else None
+    chain = chain_of(job, known, session.owner(), origin)
+    if away := next((run for run in chain.after if run.active and not is_of(run, session.cluster)), None):
+        raise Ec2ddpError(
+            f"Run {away.id} is {away.state} on another cluster. Queue this one there, or wait for its end."
+        )
+    return known, origin, chain
+
+
+def _with_inputs(
+    session: Session, job: Job, attempts: list[Attempt], project: Project, chain: Chain, console: Console
+) -> list[Attempt]:
+    """Fix the runs' inputs, and send their data and variables."""
+    inputs, group = (
+        gather(job, project, chain, session.owner(), session.transport.one_machine, console),
+        attempts[0].about.group,
+    )
+    for destination, data in inputs.data.items():
+        store_data(session, group, destination, data, console)
+    for node in session.cluster.nodes if inputs.variables is not None else ():
+        write_json(Root(node.root).variables(group), inputs.variables)
+    fixed = [inputs.fix(attempt.about, attempt.job) for attempt in attempts]
+    return [replace(attempt, about=run, job=one) for attempt, (run, one) in zip(attempts, fixed, strict=True)]
+
+
 def enqueue(session: Session, job: Job, console: Console, other: Session | None = None) -> list[str]:
     """Store a job's runs and their code, hand them to the supervisor, and return their ids."""
     found = files_of(job)
     found.warn(console, job.data)
     with queueing.holding(session.open()):
+        session.call(session.cluster.door, queue_calls.require_current)
+        known, origin, chain = _earlier_runs(session, job, other)
         attempts, nodes, share = _first_attempts(session, job, console)
         _check_image(session, attempts[0].job, nodes, console)
         if job.sweep:
             console.say(f"The sweep has {count(len(attempts), 'run')}")
-        cluster, at, stored = session.cluster, attempts[0].store, _give_data(session, job, console)
-        known = (
-            querying.survey_runs(session)[0]
-            if job.from_run or (job.checkpoint_path and not job.fresh)
-            else []
+        attempts, cluster, at = (
+            _with_inputs(session, job, attempts, found, chain, console),
+            session.cluster,
+            attempts[0].store,
         )
-        # Where the nodes keep the saves themselves, a run must go where the one that it starts from is.
+        # Where the nodes keep the saves themselves, one that is given from here lies on the first.
         is_anywhere = bool(at and at.host != cluster.nodes[0].name)
         head = queueing.queue_store(session) if is_anywhere else session.disk_of(cluster.nodes[0])
-        with named_origin(job, known, other, console) as named:
-            attempts = [
-                with_origin(head, _with_data(one, stored), job, named, known, console) for one in attempts
-            ]
-        places = {} if is_anywhere or not share else {run.id: run.hosts for run in known}
+        with within_reach(origin, known, other, console) as named:
+            attempts = [with_origin(head, one, job, named, known, console) for one in attempts]
         equip(session, at, [node for node in cluster.nodes if node.name in nodes], console)
         facts = next(iter(nodes.values()), _ANY_NODE)
         queueing.store_runs(session, [planner.build_plan(one, 0, facts) for one in attempts], found, console)
-        tickets = []
-        for attempt in attempts:
-            hosts = places.get(str(attempt.origin), [])
-            about = replace(attempt.about, hosts=hosts if len(hosts) == attempt.about.nodes else [])
-            is_pinned = not share or (not is_anywhere and bool(attempt.origin or named))
-            tickets.append(Ticket(about, share=share, is_pinned=is_pinned, origin=attempt.origin))
+        is_pinned = not share or (not is_anywhere and isinstance(named, Path))
+        tickets = [
+            Ticket(one.about, share=share, is_pinned=is_pinned, after=chain.pending) for one in attempts
+        ]
         ahead = queueing.hand_over(session, tickets, attempts[0].job, console)
     for attempt in attempts[:MAX_ANNOUNCED]:
         announce(attempt.about, attempt.job, "queued", console)
-    if ahead:
+    if chain.pending:
+        console.say(f"It starts once {', '.join(chain.pending[:MAX_ANNOUNCED])} has succeeded")
+    elif ahead:
         console.say(f"The queue had {count(ahead, 'run')} already")
     return [attempt.about.id for attempt in attempts]
 
@@ -213,21 +267,6 @@ def _check_image(session: Session, job: ResolvedJob, nodes: Nodes, console: Cons
             raise SettingError("image", f"{name} finds no {image}. Check its name, and `docker login` here.")
 
 
-def _give_data(session: Session, job: Job, console: Console) -> dict[str, str]:
-    """Send the job's local data, and return the URLs of what went into the store."""
-    stored, cluster = {}, session.cluster
-    for destination, source in job.local_data.items():
-        if (cluster.store or cluster.unattended) and (store := session.store):
-            stored[destination.rstrip("/")] = store_data(store, source, destination.rstrip("/"), console)
-        else:
-            pushing.push(session, source, destination.rstrip("/"), console)
-    return stored
-
-
-def _with_data(attempt: Attempt, stored: dict[str, str]) -> Attempt:
-    return replace(attempt, job=replace(attempt.job, downloads={**attempt.job.downloads, **stored}))
-
-
 def resume(
     session: Session, runs: Sequence[RunInfo], changes: AttemptChanges, console: Console
 ) -> dict[str, dict[str, int]]:
@@ -236,6 +275,8 @@ def resume(
     equip(session, at, cluster.nodes, console)
     plan, [run, *others] = queueing.plan_of(session, runs[0]), runs
     job, has_queue = plan.job, bool(others) or session.call(cluster.door, queue_calls.has_work)
+    pending = [] if changes.gap else _prepare_resume(session, runs, job, console)
+    has_queue = has_queue or bool(pending)
     idle = [node.name for node in cluster.nodes if node.name not in run.node_names]
     if idle and run.nodes and not (job.gpus_per_run or job.head_only or changes.gap):
         console.warn(
@@ -252,26 +293,48 @@ def resume(
     if job.gpus_per_run:
         gpus = look_at_nodes(session, job, console)[1]
         share = queueing.share_of(job.gpus_per_run, gpus, len(cluster.nodes))[1]
-    ticket = Ticket(run, share=share, args=changes.args, gap=changes.gap)
+    ticket = Ticket(run, share=share, after=pending, args=changes.args, gap=changes.gap)
     # One that has begun goes back to its nodes, which have its log and outputs.
     tickets = [replace(ticket, about=one, is_pinned=bool(one.attempts or not share)) for one in runs]
     offsets = {one.id: tail_offsets(session, one, 0, None) for one in runs if one.attempts}
     with queueing.holding(session):
-        queueing.hand_over(session, tickets, job, console, is_first=not others)
+        queueing.hand_over(session, tickets, job, console, is_first=not (others or pending))
     for one in runs[:MAX_ANNOUNCED]:
         announce(one, job, "queued", console)
     return offsets
 
 
+def _prepare_resume(
+    session: Session, runs: Sequence[RunInfo], job: ResolvedJob, console: Console
+) -> list[str]:
+    """Claim the runs for this cluster, and return those that they must still wait for."""
+    run, cluster = runs[0], session.cluster
+    if away := next((one for one in runs if one.active and not is_of(one, cluster)), None):
+        raise Ec2ddpError(f"Run {away.id} is {away.state} on cluster {away.cluster_id}. Stop it there first.")
+    known = querying.survey_runs(session)[0] if run.after and not run.launched_at else []
+    pending = still_awaited(run, known)
+    warn_of_edits(run, job, "train", console)
+    if store := session.store:
+        for one in runs:
+            with contextlib.suppress(HostError):  # A bastion that is full has no rivals either.
+                run_index.claim(store, one, cluster.identity)
+    return pending
+
+
 def run_setup_only(session: Session, run: RunInfo, job: ResolvedJob, project: str, console: Console) -> None:
     """Do a job's setup and downloads on the door ahead of time, by a run that does nothing else."""
-    if not (job.setup_digest or job.downloads):
+    # Another run's outputs need no way to the internet, and may not exist yet.
+    sources = {name: source for name, source in job.downloads.items() if not source.startswith(FROM_RUN)}
+    if not (job.setup_digest or any("://" in source for source in sources.values())):
         return
     client, host = session.node_client(), session.cluster.door
     nodes = {host.name: probe_node(client, host.name, *job.interpreter)}
-    run = RunInfo(f"setup-{os.urandom(4).hex()}", run.name, run.cluster, "queued", 1, 1, run.created)
+    group, run = (
+        run.group,
+        RunInfo(f"setup-{os.urandom(4).hex()}", run.name, run.cluster, "queued", 1, 1, run.created),
+    )
     idle = replace(job, launch_with="command", command="true", args=(), wrapper=(), checkpoint_path=None)
-    idle = replace(idle, resume_args=(), restarts=0, hang_timeout_s=None)
+    idle = replace(idle, resume_args=(), restarts=0, hang_timeout_s=None, downloads=sources)
     first_attempt(
         client, describe_attempt(client.roster, run, idle), nodes, secret_values(job.secret), project
     )
@@ -281,6 +344,6 @@ def run_setup_only(session: Session, run: RunInfo, job: ResolvedJob, project: st
             ended = reading.result(lambda lines: console.say(lines.decode(errors="replace").rstrip("\n")))
     finally:
         session.call(host, run_calls.stop_runs, [run.id])
-        session.call(host, run_calls.delete_run, run.id)
+        session.call(host, removal.hand_on, run, group)
     if not ended or ended.state != "succeeded":
         raise Ec2ddpError(f"The project could not be set up, so nothing was queued. {ended and ended.reason}")

@@ -15,6 +15,7 @@ from ec2ddp.node.batch.start_agents import read_nodefile
 from ec2ddp.schedulers import records, submitting
 from ec2ddp.schedulers.discovery import NoSchedulerError, discover, named
 from ec2ddp.schedulers.login import Login
+from ec2ddp.schedulers.runs import statuses
 from ec2ddp.schedulers.slurm import fewest_gpus
 from ec2ddp.settings import config
 from ec2ddp.settings.job import Job
@@ -66,7 +67,7 @@ def train(allocation: Allocation, job: Job, console: Console, dry_run: bool, nam
         return 0
     status = 0
     # All at once, so that an edit made during one run of a sweep does not reach the next.
-    for run in list(submitting.filed_runs(planned, login, console, with_secrets=False)):
+    for run, _ in list(submitting.filed_runs(planned, login, console, statuses, with_secrets=False)):
         records.save(run)
         console.say(f"Running {run.id} on {count(run.nodes, 'node')} of job {run.job_id}")
         code = _foreground(run, env, console)

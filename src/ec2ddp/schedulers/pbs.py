@@ -76,8 +76,9 @@ class Pbs:
         lines.append(f"-S /bin/bash -j oe -r {'y' if is_rerun else 'n'}")
         return [f"#PBS {line.strip()}" for line in (*lines, *resources.directive)]
 
-    def submit(self, login: Login, folder: str) -> tuple[str, str | None]:
-        script = f"cd {shell.quote(folder)} && qsub -o job.out job.sh"
+    def submit(self, login: Login, folder: str, after: Sequence[str] = ()) -> tuple[str, str | None]:
+        waits = ["-W", f"depend=afterok:{':'.join(after)}"] if after else []
+        script = f"cd {shell.quote(folder)} && {shell.join(['qsub', *waits, '-o', 'job.out', 'job.sh'])}"
         answer = login.run(script, "qsub rejected the job. See `ec2ddp queue queues` and `queue nodes`.")
         if not (job_id := re.search(r"^\d+(\[\])?(\.\S+)?$", answer, re.MULTILINE)):
             raise HostError(login.label, f"qsub named no job. Check `ec2ddp queue`. It said: {answer}")

@@ -26,7 +26,11 @@ def save(run: RunInfo) -> None:
     _RECORD.write(state.home() / "batch" / run.cluster / f"{run.id}.json", run)
 
 
-def recorded(name: str, on_damage: Callable[[str], None] | None = None) -> list[RunInfo]:
+def forget(run: RunInfo) -> None:
+    (state.home() / "batch" / run.cluster / f"{run.id}.json").unlink(missing_ok=True)
+
+
+def recorded(name: str, on_damage: Callable[[str], object] | None = None) -> list[RunInfo]:
     """List the runs submitted under a name, oldest first. A damaged one raises, or goes to `on_damage`."""
     found = []
     for path in (state.home() / "batch").glob(f"{name}/*.json"):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ec2ddp.console import Console
 from ec2ddp.core.rpc.client import begin_call
-from ec2ddp.core.rpc.transfer import list_folder, remove
+from ec2ddp.core.rpc.transfer import list_folder, remove as remove_there
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.run.lifecycle import BatchSigns, under_scheduler
+from ec2ddp.core.run.lifecycle import BatchSigns, under_scheduler, with_chains
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
+from ec2ddp.model.runs import RunFile
 from ec2ddp.model.units import count
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.batch import login_calls
@@ -20,7 +21,8 @@ from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.output.logbook import of_rank
 from ec2ddp.node.output.progress_bars import Bars, thinned_log
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, format1
+from ec2ddp.runs import fetching, format1, removing
+from ec2ddp.runs.inputs import still_awaited, warn_of_edits
 from ec2ddp.runs.resolving import secrets_of
 from ec2ddp.schedulers import records, submitting
 from ec2ddp.schedulers.discovery import named
@@ -55,7 +57,14 @@ def statuses(runs: Sequence[RunInfo], console: Console | None = None) -> list[Ru
             if not console:
                 raise
             console.warn(f"the state of {count(len(group), 'submitted run')} may be out of date. {error}")
-    return list(found.values())
+    # A scheduler drops a job whose dependency has failed, and does not say so afterwards.
+    awaited = {one for run in found.values() if not run.attempts for one in run.after} - found.keys()
+    earlier = [run for run in records.recorded(runs[0].cluster, str) if run.id in awaited] if awaited else []
+    return [
+        run
+        for run in with_chains([*(statuses(earlier, console) if earlier else ()), *found.values()])
+        if run.id in found
+    ]
 
 
 def _reports(session: Session, runs: Sequence[RunInfo]) -> list[FolderStatus]:
@@ -171,7 +180,7 @@ def show_logs(
         is_unexplained = run.over and run.state != "succeeded" and not run.tail
         if is_unexplained and (said := session.call(door, login_calls.remarks, folder)):
             console.say(said)
-    return run
+    return statuses([run])[0] if run.after and run.over and not run.attempts else run
 
 
 def stop(runs: Sequence[RunInfo], console: Console) -> None:
@@ -214,23 +223,33 @@ def cancel(runs: Sequence[RunInfo]) -> None:
                 raise
 
 
-def resume(run: RunInfo, changes: AttemptChanges) -> RunInfo:
+def resume(run: RunInfo, changes: AttemptChanges, console: Console) -> RunInfo:
     """Submit a run's own script again."""
     job = batch(run)
     with session_of(run) as session:
         door = session.cluster.door
         if job.in_allocation or format1.applies_to(session, run):
             raise UsageError(f"{run.id} has no script to queue again. Use `ec2ddp submit --from {run.id}`.")
-        secrets = secrets_of(session.call(door, login_calls.read_spec, job.folder).job, None)
+        resolved = session.call(door, login_calls.read_spec, job.folder).job
+        secrets = secrets_of(resolved, None)
+        earlier = statuses(
+            [one for one in records.recorded(run.cluster, str) if one.id in run.after and not run.attempts]
+        )
+        awaited = [one for one in earlier if one.id in still_awaited(run, earlier)]
+        warn_of_edits(run, resolved, "submit", console)
         session.call(door, login_calls.ask_again, job.folder, changes, secrets)
         try:
-            return submitting.queue(run, named(job.scheduler), Login(job.login, hidden=secrets), is_new=False)
+            return submitting.queue(
+                run, named(job.scheduler), Login(job.login, hidden=secrets), False, awaited
+            )
         except HostError:
-            session.call(door, remove, job.folder, [os.path.basename(RunFolder(job.folder).resume_file)])
+            session.call(
+                door, remove_there, job.folder, [os.path.basename(RunFolder(job.folder).resume_file)]
+            )
             raise
 
 
-def fetch(run: RunInfo, to: Path, console: Console) -> Path:
+def fetch(run: RunInfo, to: Path, console: Console, only: Sequence[str] = ()) -> Path:
     fetching.check_destination_folder(to)
     folder = str(run.folder)
     if not batch(run).login and (to / run.id).resolve() == Path(folder).resolve():
@@ -238,9 +257,34 @@ def fetch(run: RunInfo, to: Path, console: Console) -> Path:
     with session_of(run) as session:
         [run], door = _look(session, [run]), session.cluster.door
         if format1.applies_to(session, run):
-            target, logs = format1.fetch_submitted(session, run, to)
+            target, logs = format1.fetch_submitted(session, run, to, only)
         else:
-            target, logs = fetching.fetch(session, run, to, console), []
-        for name in ("job.out", *logs):
+            target, logs = fetching.fetch(session, run, to, console, only), []
+        for name in () if only else ("job.out", *logs):
             session.disk_of(door).get(folder, session.call(door, list_folder, folder, name), str(target))
     return target
+
+
+def files(run: RunInfo, patterns: Sequence[str], console: Console) -> list[RunFile]:
+    with session_of(run) as session:
+        if format1.applies_to(session, run):
+            outputs = format1.submitted_outputs(session, run, patterns)
+            return sorted(RunFile(run.id, "node0", name, entry.size) for name, entry in outputs.items())
+        return fetching.list_run_files(session, _look(session, [run])[0], patterns, console)
+
+
+def remove(
+    known: Sequence[RunInfo], wanted: Sequence[str], older_than: str | None, console: Console, dry_run: bool
+) -> list[RunInfo]:
+    """Delete ended runs' folders and records."""
+    chosen, lines = removing.choose(statuses(known), wanted, older_than, None, console), []
+    for run in chosen:
+        with session_of(run) as session:
+            lines += fetching.unfetched(
+                run, fetching.look_over(session, [run], console).get(run.id, []), None
+            )
+    for run in chosen if removing.confirm(chosen, lines, console, dry_run) else ():
+        with session_of(run) as session:
+            session.call(session.cluster.door, login_calls.remove_run, str(run.folder), run)
+        records.forget(run)
+    return chosen

@@ -56,8 +56,11 @@ class Scheduler(Protocol):
     def directives(self, run: RunInfo, resources: Resources) -> list[str]:
         """List ec2ddp's own directives that no raw one replaces or rules out, and then the raw ones."""
 
-    def submit(self, login: Login, folder: str) -> tuple[str, str | None]:
-        """Queue the job.sh in a folder. Returns the job's id, and which Slurm cluster has it."""
+    def submit(self, login: Login, folder: str, after: Sequence[str] = ()) -> tuple[str, str | None]:
+        """Queue the job.sh in a folder, to start `after` these jobs have succeeded.
+
+        Returns the job's id, and which Slurm cluster has it.
+        """
 
     def own_jobs(self, login: Login, job_ids: Sequence[str]) -> list[QueuedJob]:
         """List, in one call, at least those of these jobs that have not yet ended."""

@@ -38,10 +38,6 @@ def check(job: Job, resources: Resources, scheduler: Scheduler) -> None:
             job.launch_with == "single" and (job.nproc_per_node or 1) > 1,
             "the single launcher starts one process. Choose another with --launcher.",
         ),
-        "fresh": (
-            job.fresh and (job.checkpoint or "").startswith(("/", "~")),
-            f"{job.checkpoint} lies outside the run's folder, where ec2ddp deletes nothing. Move it away.",
-        ),
         "image": (
             ":" in (job.docker_image or ""),
             f"a Docker container would be outside the scheduler's control. Give docker://{job.image}.",

@@ -87,7 +87,7 @@ class Slurm:
         lines += [one.strip() for one in resources.directive if not one.strip().startswith("--container-")]
         return [f"#SBATCH {line}" for line in lines]
 
-    def submit(self, login: Login, folder: str) -> tuple[str, str | None]:
+    def submit(self, login: Login, folder: str, after: Sequence[str] = ()) -> tuple[str, str | None]:
         script = f"cd {shell.quote(folder)} || exit\n"
         script += "".join(
             f"grep -q '^#SBATCH --{key}=' job.sh && unset SBATCH_{name}\n"
@@ -97,7 +97,8 @@ class Slurm:
         script += (
             'for name in "${!SLURM_@}"; do [[ $name =~ ^SLURM_(CONF|JWT|CLUSTERS) ]] || unset "$name"; done\n'
         )
-        script += "sbatch --parsable --output=job.out job.sh"
+        waits = [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"] if after else []
+        script += shell.join(["sbatch", "--parsable", *waits, "--output=job.out", "job.sh"])
         answer = login.run(script, "sbatch rejected the job. See `ec2ddp queue queues` and `queue nodes`.")
         if not (job_id := re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)):
             raise HostError(login.label, f"sbatch named no job. Check `ec2ddp queue`. It said: {answer}")

@@ -4,25 +4,29 @@ import contextlib
 import posixpath
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ec2ddp
+from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.core.rpc.bootstrap import code_folder
 from ec2ddp.core.run.info import BatchJob, RunInfo
-from ec2ddp.core.run.job import WEBHOOK
-from ec2ddp.errors import HostError, SettingError, UnreachableError
+from ec2ddp.core.run.job import FROM_RUN, WEBHOOK
+from ec2ddp.errors import HostError, SettingError, UnreachableError, UsageError
 from ec2ddp.model.units import count
 from ec2ddp.node.batch import layout
+from ec2ddp.node.batch.login_calls import read_spec
 from ec2ddp.node.batch.run_folder import COMMON, BatchSpec, RunFolder
 from ec2ddp.node.planning import shell
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import deploying, origins, pushing, saves
+from ec2ddp.runs import deploying, origins, saves
+from ec2ddp.runs.inputs import chain_of, gather, names_runs
 from ec2ddp.runs.resolving import announce_choices, check_runnable, files_of, secrets_of
 from ec2ddp.runs.shell_jobs import warn_if_alone
 from ec2ddp.runs.starting import run_setup_only
+from ec2ddp.runs.storing import store_data
 from ec2ddp.runs.sweep import variants
 from ec2ddp.schedulers import records, script, software
 from ec2ddp.schedulers.discovery import NoSchedulerError, discover, named
@@ -34,6 +38,8 @@ from ec2ddp.settings.job import Job
 from ec2ddp.settings.resources import Resources
 
 CONFIRM_ABOVE_RUNS = 20
+# Says how submitted runs stand now.
+AskStates = Callable[[Sequence[RunInfo], Console], list[RunInfo]]
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,8 @@ def dry_run(job: Job, resources: Resources, name: str, console: Console) -> Plan
     if not scheduler:
         raise SettingError("scheduler", "there is none to detect. Name slurm, pbs or torque.")
     planned = plan(job, resources, scheduler, name, console)
+    if job.local_data or job.after or any(source.startswith(FROM_RUN) for source in job.data.values()):
+        console.warn("a script that is submitted by hand gets no local --data, and follows no other run.")
     if resources.login:
         disk = Disk(login, resources.workdir, planned.software.activation)
         try:
@@ -111,7 +119,7 @@ def dry_run(job: Job, resources: Resources, name: str, console: Console) -> Plan
     return planned
 
 
-def submit(job: Job, resources: Resources, name: str, console: Console) -> list[RunInfo]:
+def submit(job: Job, resources: Resources, name: str, console: Console, statuses: AskStates) -> list[RunInfo]:
     check_runnable(job)
     login = Login(resources.login, hidden={*job.secret, WEBHOOK})
     planned = plan(job, resources, discover(login, resources.scheduler), name, console)
@@ -119,8 +127,8 @@ def submit(job: Job, resources: Resources, name: str, console: Console) -> list[
         console.confirm(f"Submit {len(planned.orders)} jobs?")
     submitted: list[RunInfo] = []
     try:
-        for run in filed_runs(planned, login, console):
-            submitted.append(run := queue(run, planned.scheduler, login, is_new=True))
+        for run, awaited in filed_runs(planned, login, console, statuses):
+            submitted.append(run := queue(run, planned.scheduler, login, True, awaited))
             params = "".join(f" {key}={value}" for key, value in run.params.items())
             console.say(f"Submitted {run.id} as job {run.job_id}{params and ':'}{params}")
     finally:
@@ -130,9 +138,11 @@ def submit(job: Job, resources: Resources, name: str, console: Console) -> list[
     return submitted
 
 
-def queue(run: RunInfo, scheduler: Scheduler, login: Login, is_new: bool) -> RunInfo:
+def queue(
+    run: RunInfo, scheduler: Scheduler, login: Login, is_new: bool, awaited: Sequence[RunInfo]
+) -> RunInfo:
     try:
-        job_id, cluster = scheduler.submit(login, str(run.folder))
+        job_id, cluster = scheduler.submit(login, str(run.folder), [str(one.job_id) for one in awaited])
     except HostError as error:
         # If the connection broke, the job may have been queued, and then needs its folder.
         if is_new and not isinstance(error, UnreachableError):
@@ -144,26 +154,39 @@ def queue(run: RunInfo, scheduler: Scheduler, login: Login, is_new: bool) -> Run
 
 
 def filed_runs(
-    planned: Planned, login: Login, console: Console, with_secrets: bool = True
-) -> Iterator[RunInfo]:
-    """Make each run's folder, and yield the run once that is ready."""
+    planned: Planned, login: Login, console: Console, statuses: AskStates, with_secrets: bool = True
+) -> Iterator[tuple[RunInfo, list[RunInfo]]]:
+    """Make each run's folder. Once that is ready, yield the run and those that it must wait for."""
     job, first, project = planned.job, planned.orders[0], files_of(planned.job)
     project.warn(console, job.data)
     filed = records.recorded(first.about.cluster, console.warn)
     known = [run for run in filed if records.batch(run).login == login.host]
+    known = statuses(known, console) if names_runs(job) else known
     origin = origins.locate(job.from_run, known, None) if job.from_run else None
+    inputs = gather(
+        job, project, chain := chain_of(job, known, None, origin), state.login_name(), False, console
+    )
+    orders = [
+        replace(order, about=run, job=one)
+        for order in planned.orders
+        for run, one in [inputs.fix(order.about, order.job)]
+    ]
     disk = Disk(login, planned.resources.workdir, planned.software.activation)
     secrets = secrets_of(first.job, None) if with_secrets else {}
     with disk.session(first.about.cluster, [""]) as session:
         workdir = session.call(session.cluster.door, layout.claim_workdir, planned.resources.workdir)
+        for earlier in chain.after:
+            _check_earlier(
+                session, earlier, workdir if earlier.id in chain.needs else None, bool(first.about.job_id)
+            )
         root = RunFolder(f"{workdir}/-").common(first.project)
         session = disk.session(first.about.cluster, [root.path])
         with deploying.deploy_lock(session, project, console), _origin(origin, workdir, console) as origin:
             deploying.deploy(session, session.cluster.nodes, project, console, login.label)
-            for destination, source in job.local_data.items():
-                pushing.push(session, source, destination.rstrip("/"), console)
-            _set_up(planned, session, login, root.code(first.project), console)
-            for order in planned.orders:
+            for destination, data in inputs.data.items():
+                store_data(session, first.about.group, destination, data, console)
+            _set_up(replace(planned, orders=orders), session, login, root.code(first.project), console)
+            for order in orders:
                 folder = RunFolder(f"{workdir}/{order.about.id}")
                 order = replace(order, origin=origin.id if isinstance(origin, RunInfo) else None)
                 text = planned.script(order)
@@ -171,7 +194,37 @@ def filed_runs(
                 if isinstance(origin, Path):
                     head = disk.session(order.about.cluster, [folder.node(0).root.path])
                     saves.give_save(head.disk_of(head.cluster.door), origin, job, folder.id, console)
-                yield replace(order.about, batch=replace(records.batch(order.about), folder=folder.path))
+                elif not (origin or job.fresh):
+                    other = [
+                        run for run in known if run.inputs != order.about.inputs or run.state == "succeeded"
+                    ]
+                    origins.suggest_from(order.about, other, console)
+                awaited = [run for run in chain.after if run.active]
+                yield (
+                    replace(order.about, batch=replace(records.batch(order.about), folder=folder.path)),
+                    awaited,
+                )
+
+
+def _check_earlier(session: Session, earlier: RunInfo, workdir: str | None, is_in_allocation: bool) -> None:
+    """Refuse a run to follow that the scheduler cannot wait for, or whose files lie in another workdir."""
+    job = records.batch(earlier)
+    if workdir not in (None, posixpath.dirname(job.folder)):
+        raise SettingError(
+            "workdir", f"run {earlier.id} is in {posixpath.dirname(job.folder)}. Use that one."
+        )
+    if earlier.active and (is_in_allocation or job.in_allocation):
+        raise UsageError(
+            f"Run {earlier.id} has not ended, and a run in an allocation has no job of its own to wait."
+        )
+    if (
+        earlier.active
+        and job.scheduler != "slurm"
+        and session.call(session.cluster.door, read_spec, job.folder).requeue
+    ):
+        raise UsageError(
+            f"Run {earlier.id} may go on as another job, for which PBS cannot wait. Submit this later."
+        )
 
 
 def _set_up(planned: Planned, session: Session, login: Login, code: str, console: Console) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ec2ddp import bundled
-from ec2ddp.core.run.job import PLACEHOLDER, WEBHOOK, rank_template
+from ec2ddp.core.run.job import FROM_RUN, PLACEHOLDER, WEBHOOK, rank_template
 from ec2ddp.errors import SettingError
 from ec2ddp.model.units import parse_duration
 from ec2ddp.settings.fields import Settings, between, one_of, setting, shaped, unless_empty
@@ -54,6 +54,8 @@ def _data(sources: Mapping[str, str], key: str) -> None:
         check_destination(destination, key)
         if not source or ("://" in source and not source.startswith(("s3://", "https://", "http://"))):
             raise SettingError(key, f"{destination} must come from a path, or an s3:// or http(s):// URL.")
+        if source.startswith(FROM_RUN) and (not re.match("run:[^/]", source) or ".." in source.split("/")):
+            raise SettingError(key, f"{source!r} is not of the form run:RUN/PATH.")
 
 
 def _is_for_apptainer(image: str) -> bool:
@@ -112,7 +114,10 @@ class Job(Settings):
     )
     no_setup: bool = setting(False, None, "Install nothing.")
     data: Mapping[str, str] = setting(
-        {}, "DEST=FROM", "Give each node a local path, or an s3:// or http(s):// URL.", check=_data
+        {},
+        "DEST=FROM",
+        "Give the run a local path, an s3:// or http(s):// URL, or run:RUN/PATH.",
+        check=_data,
     )
     checkpoint: str | None = setting(
         None,
@@ -122,7 +127,9 @@ class Job(Settings):
         of_script=True,
     )
     per_node: Sequence[str] = setting((), "GLOB", "Checkpoint files that are never copied between nodes.")
-    fresh: bool = setting(False, None, "Do not continue from an earlier run's checkpoint.")
+    fresh: bool = setting(
+        False, None, "Start from nothing, whatever is in --checkpoint or was left unfinished."
+    )
     restarts: int = setting(0, "N", "Restart a failed job up to N times.", check=between(0, 1000))
     hang_timeout: str | None = setting(
         None,
@@ -164,6 +171,7 @@ class Job(Settings):
     label: str | None = setting(
         None, "TEXT", "A name that commands take in place of the run's id.", check=_label
     )
+    after: Sequence[str] = setting((), "RUN", "Start once that run has succeeded, and not if it fails.")
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
         if self.script and self.module:
@@ -248,7 +256,7 @@ class Job(Settings):
         return {
             destination: Path(self.project).expanduser() / os.path.expanduser(source)
             for destination, source in self.data.items()
-            if "://" not in source
+            if "://" not in source and not source.startswith(FROM_RUN)
         }
 
     @property
@@ -268,7 +276,7 @@ class Job(Settings):
         return next((name for name in usual if (self.folder / name).is_file()), None)
 
     def lineage(self, params: Mapping[str, str]) -> str:
-        """Returns a key that is equal for runs that continue each other's checkpoint."""
+        """Returns a key that is equal for runs whose checkpoints may fit each other."""
         args = self.args if self.trainer and self.trainer.args_define_experiment else ()
         project = "" if self.trainer else self.folder.name
         identity = [project, self.command or self.entry, self.checkpoint_path, args, sorted(params.items())]

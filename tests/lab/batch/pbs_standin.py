@@ -108,6 +108,7 @@ def qsub(args):
         "owner": getpass.getuser(),
         "state": "H" if "-h" in options else "Q",
         "after": options.get("-W", "").partition("depend=afterany:")[2],
+        "after_ok": [*filter(None, options.get("-W", "").partition("depend=afterok:")[2].split(":"))],
         "hosts": HOSTS[:count] if scattered else HOSTS[:1] * count,
         "cpus": cpus,
         "gpus": int(chunk.get("gpus") or chunk.get("ngpus", 0)),
@@ -156,7 +157,10 @@ def pbs_mom(args):
     job, file = load(args[0]), SPOOL / args[0]
     while job["after"] and load(job["after"])["state"] != "C":
         time.sleep(0.1)
-    if file.with_suffix(".del").exists():
+    while any(load(one)["state"] != "C" for one in job["after_ok"]) and not file.with_suffix(".del").exists():
+        time.sleep(0.1)
+    # PBS deletes a job whose dependency can no longer be met.
+    if file.with_suffix(".del").exists() or any(load(one).get("exit_status") != 0 for one in job["after_ok"]):
         return save(job | {"state": "C"})
     save(job := job | {"state": "R"})
     file.with_suffix(".nodes").write_text("".join(f"{host}\n" * job["lines"] for host in job["hosts"]))

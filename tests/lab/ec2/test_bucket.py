@@ -55,7 +55,7 @@ def test_data_goes_up_once_and_from_and_report_reach_past_the_cluster(account):
     (lab.home / "metrics.py").write_text("import exact\nopen('metrics.jsonl', 'w').write('{\"loss\": 0.25}')")
     job = ["metrics.py", *EXACT[1:], "--data", "input.bin=rows.bin", "--no-bastion", "--yes", *STORE]
     assert "Storing 4 B" in lab.ec2ddp("run", *job, "--to", "first", "--", "file", 1).stderr
-    assert "Storing 0 B" in lab.ec2ddp("run", *job, "--to", "first", "--", "file", 2).stderr
+    assert "of input.bin" not in lab.ec2ddp("run", *job, "--to", "first", "--", "file", 2).stderr
     first, _ = json.loads(lab.ec2ddp("report", "--json").stdout)["runs"]
     assert first["loss"] == 0.25
     shutil.rmtree(lab.home / "ec2ddp-runs")

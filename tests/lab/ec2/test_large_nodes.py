@@ -121,16 +121,15 @@ def test_downloads_and_caches_lie_on_nvme_and_come_back_after_a_stop(lab, tmp_pa
     (tmp_path / "pushed").write_text("P"), (lab.home / "job.py").write_text(READER)
     lab.ec2ddp("push", tmp_path / "pushed")
     job = ("train", "job.py", "--launcher", "direct", "--setup", "cp set/a ~/.cache/torch/")
-    shown = lab.ec2ddp(*job, "--data", "set=s3://some/set/").stdout
+    job += ("--data", "set=s3://some/set/")
+    shown = lab.ec2ddp(*job).stdout
     places = shown.partition("] at ")[2].splitlines()[0].split()
     assert [place.startswith("/opt/dlami/nvme/") for place in places] == [True, False, True, False]
     restart()
     lab.ec2ddp("fetch", "--to", tmp_path / "fetched")
     assert [path.read_text() for path in tmp_path.glob("fetched/*/node0/set/result")] == ["R"]
     shown = lab.ec2ddp(*job).stdout
-    assert "downloading set" in shown and "holds A A P" in shown
+    assert "downloading s3://some/set/" in shown and "holds A A P" in shown
 
-    restart()
     lab.ec2ddp("push", tmp_path / "pushed", "set/more")
-    assert "holds A A P" in lab.ec2ddp(*job).stdout
     assert node.run("readlink -f ec2ddp/data/set/more").stdout == "/home/ubuntu/ec2ddp/data/set/more\n"

@@ -32,9 +32,9 @@ def test_the_deadline_holds_with_no_command_and_no_ssh(lab):
     launch_and_walk_away(lab, 3, "--nodes", 2, "--ttl", "25s")
     wait_for_all(lab, "stopped")
     assert time.time() >= asked + 25
+    lab.break_sshd(False)
     stopped = status(lab)
     assert stopped["state"] == "stopped" and round(stopped["hourly_usd"], 4) == round(230 * 0.08 / 730, 4)
-    lab.break_sshd(False)
     hosts = up(lab, "--ttl", "1h")
     assert all(guard_limits(host)["deadline"] > time.time() + 3000 for host in hosts.values())
 

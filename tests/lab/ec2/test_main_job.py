@@ -76,7 +76,8 @@ def test_each_mode_learns(module_lab, hosts, mode, ranks):
 
 
 def test_torchrun_resumes_on_both_nodes_and_is_fetched(module_lab, hosts):
-    assert len(losses(module_lab.ec2ddp("train", "torchrun", 5, 1).stdout)) == 1
+    first = json.loads(module_lab.ec2ddp("status", "--json").stdout)["runs"][-1]["id"]
+    assert len(losses(module_lab.ec2ddp("train", "torchrun", "--from", first, 5, 1).stdout)) == 1
     folder = module_lab.home / module_lab.ec2ddp("fetch").stdout.strip()
     assert (folder / "node0/snapshot.pt").stat().st_size > 0
     assert "copying snapshot.pt from node0" in (folder / "node1.log").read_text()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from typing import IO, Any, Container, Dict, NamedTuple
+from typing import IO, Any, Callable, Container, Dict, NamedTuple, Sequence
 
 CHUNK_BYTES = 256 * 1024
 PARTIAL = ".ec2ddp-part"
@@ -74,9 +74,26 @@ def digest_of(file: IO[bytes], size: int) -> Any:
 def checksum(path: str, size: int | None = None) -> str:
     """The SHA-256 of a file, or of its first `size` bytes."""
     with open(path, "rb") as file:
-        return str(digest_of(file, size or os.path.getsize(path)).hexdigest())
+        return str(digest_of(file, os.path.getsize(path) if size is None else size).hexdigest())
 
 
 def is_same(here: Entry | None, there: Entry) -> bool:
     """Whether size and time agree, to the second, which is all that some file systems keep."""
     return bool(here and (here.size, here.modified_ns // 10**9) == (there.size, there.modified_ns // 10**9))
+
+
+def checksums(files: Sequence[tuple[str, int]], on_bytes: Callable[[int], object] = int) -> list[str]:
+    """The SHA-256 of each file up to its size, from several threads."""
+    from concurrent.futures import (
+        ThreadPoolExecutor,  # It is slow to import, and most runners do not need it.
+    )
+
+    def one(file: tuple[str, int]) -> str:
+        found = checksum(*file)
+        on_bytes(file[1])
+        return found
+
+    batch = len(files) // 256 + 1  # A task for each small file would cost more than its hash.
+    batches = (files[start : start + batch] for start in range(0, len(files), batch))
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+        return [found for part in threads.map(lambda some: list(map(one, some)), batches) for found in part]

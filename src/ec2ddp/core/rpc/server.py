@@ -12,7 +12,7 @@ import threading
 from typing import Any, Callable, NamedTuple, Sequence
 
 from ec2ddp.core.codec import declared, decode
-from ec2ddp.core.paths import STORE_FOLDERS, Root
+from ec2ddp.core.paths import POOL_FOLDERS, STORE_FOLDERS, Root
 from ec2ddp.core.rpc.wire import TICK_S, Reply, Wire
 from ec2ddp.errors import Ec2ddpError, NodeError
 
@@ -43,7 +43,8 @@ class Caller(NamedTuple):
         """Resolve a request's path, which is relative to the root unless it starts with / or ~."""
         if self.is_confined and not self.is_in_store(folder):
             raise NodeError(f"{folder} is no part of the store.")
-        return os.path.normpath(os.path.join(self.root.path, os.path.expanduser(folder)))
+        top = self.root.common if folder.partition("/")[0] in POOL_FOLDERS else self.root.path
+        return os.path.normpath(os.path.join(top, os.path.expanduser(folder)))
 
 
 class StandardStreams:

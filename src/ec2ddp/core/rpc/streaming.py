@@ -12,6 +12,7 @@ from typing import IO, Any, Callable, Dict, NamedTuple, Union
 from ec2ddp.core.codec import decode, encode
 from ec2ddp.core.files.copying import discard, draft_of, inside
 from ec2ddp.core.files.listing import CHUNK_BYTES, Entry, Listing, digest_of, signature
+from ec2ddp.core.files.trees import UNTOUCHED_NS
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.errors import NodeError
 
@@ -22,6 +23,8 @@ Sources = Union[str, Dict[str, str]]
 
 # A link in a store leads nowhere, so that nothing can be read or written through it.
 _INERT = "/dev/null/"
+# A pool takes a blob only if it is what its name says.
+_BLOB = re.compile(r"/pool/[0-9a-f]{64}$")
 
 
 def source_path(sources: Sources, name: str) -> str:
@@ -77,9 +80,14 @@ class _Unbatch:
 
 
 def send_files(
-    wire: Wire, folder: Sources, listing: Listing, offsets: dict[str, int], on_bytes: OnBytes | None = None
+    wire: Wire,
+    folder: Sources,
+    listing: Listing,
+    offsets: dict[str, int],
+    on_bytes: OnBytes | None = None,
+    as_listed: bool = False,
 ) -> None:
-    """Send each file as it is now. One that has vanished or cannot be read is left out."""
+    """Send each file as it is now, or `as_listed` if it has grown. One that cannot be read is left out."""
     batch = _Batch(wire)
     for name, entry in listing.items():
         path = source_path(folder, name)
@@ -91,13 +99,16 @@ def send_files(
         except OSError:
             continue
         with file:
-            _send_file(batch, name, file, offsets.get(name, 0), on_bytes)
+            now = signature(os.fstat(file.fileno()))
+            sent = entry if as_listed and now.size > entry.size else now
+            _send_file(batch, name, file, sent, offsets.get(name, 0), on_bytes)
     batch.record(None)
     batch.flush()
 
 
-def _send_file(batch: _Batch, name: str, file: IO[bytes], offset: int, on_bytes: OnBytes | None) -> None:
-    entry = signature(os.fstat(file.fileno()))
+def _send_file(
+    batch: _Batch, name: str, file: IO[bytes], entry: Entry, offset: int, on_bytes: OnBytes | None
+) -> None:
     offset = min(offset, entry.size)
     batch.record(_Header(name, entry, offset))
     digest = digest_of(file, offset)
@@ -130,15 +141,19 @@ def receive_files(wire: Wire, folder: str, on_bytes: OnBytes | None = None, iner
         if os.path.dirname(path) not in parents:
             make_parent(folder, path)
             parents.add(os.path.dirname(path))
-        draft = draft_of(path)
+        draft, is_blob = draft_of(path), bool(_BLOB.search(path))
         if header.link:
             discard(draft)
             os.symlink(_INERT + header.link if inert else header.link, draft)
             parents.clear()
-        elif not _receive_file(source, draft, header, on_bytes):
+        elif not (digest := _receive_file(source, draft, header, on_bytes)) or (
+            is_blob and digest != header.name
+        ):
             os.unlink(draft)
             continue
-        os.utime(draft, ns=(header.entry.modified_ns,) * 2, follow_symlinks=False)
+        os.utime(
+            draft, ns=(UNTOUCHED_NS if is_blob else header.entry.modified_ns,) * 2, follow_symlinks=False
+        )
         os.replace(draft, path)
         arrived[header.name] = header.entry
 
@@ -150,7 +165,8 @@ def make_parent(folder: str, path: str) -> None:
     os.makedirs(parent, exist_ok=True)
 
 
-def _receive_file(source: Wire, draft: str, header: _Header, on_bytes: OnBytes | None) -> bool:
+def _receive_file(source: Wire, draft: str, header: _Header, on_bytes: OnBytes | None) -> str | None:
+    """Returns the file's SHA-256 if it has arrived whole."""
     size, _, mode = header.entry
     with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
         digest = digest_of(file, header.offset)
@@ -164,4 +180,4 @@ def _receive_file(source: Wire, draft: str, header: _Header, on_bytes: OnBytes |
             if on_bytes:
                 on_bytes(len(chunk))
         os.fchmod(file.fileno(), mode & 0o777)
-    return bool(json.loads(source.read_line()) == digest.hexdigest())
+    return str(digest.hexdigest()) if json.loads(source.read_line()) == digest.hexdigest() else None

@@ -99,12 +99,17 @@ def download(wire: Wire, source: str, listing: Listing, to: str, on_bytes: OnByt
 
 
 def upload(
-    wire: Wire, source: Sources, listing: Listing, to: str, on_bytes: OnBytes | None = None
+    wire: Wire,
+    source: Sources,
+    listing: Listing,
+    to: str,
+    on_bytes: OnBytes | None = None,
+    as_listed: bool = False,
 ) -> Listing:
     def attempt(wanted: Listing) -> Listing:
         offsets = call(wire, make_room, to, wanted)
         receiving = begin_call(wire, receive, to)
-        send_files(wire, source, wanted, offsets, on_bytes)
+        send_files(wire, source, wanted, offsets, on_bytes, as_listed)
         return receiving.result()
 
     return _twice(attempt, listing)

@@ -27,6 +27,9 @@ CARRIED = (
     "total_steps",
     "step_seconds",
     "lost_steps",
+    "data",
+    "packages",
+    "stored_bytes",
 )
 
 

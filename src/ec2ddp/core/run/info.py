@@ -9,7 +9,17 @@ from typing import Any, Literal
 State = Literal["queued", "running", "succeeded", "failed", "stopped", "interrupted"]
 # Why an attempt failed or was interrupted. docs/architecture.md explains each.
 Cause = Literal[
-    "script", "hardware", "network", "spot", "lost", "crash", "deadline", "shutdown", "walltime", "scheduler"
+    "script",
+    "hardware",
+    "network",
+    "spot",
+    "lost",
+    "crash",
+    "deadline",
+    "shutdown",
+    "walltime",
+    "scheduler",
+    "store",
 ]
 # Why a runner is asked to stop.
 StopReason = Literal["user", "spot", "deadline", "shutdown", "walltime", "scheduler"]
@@ -57,6 +67,7 @@ class RunInfo:
     args: list[str] = field(default_factory=list)
     sweep: str | None = None
     params: dict[str, str] = field(default_factory=dict)
+    # With --checkpoint, a key that runs of one script, path and sweep values share.
     lineage: str | None = None
     hourly_usd: float | None = None
     # Whether the node named in `lost` went without notice, so that no more of its output will come.
@@ -94,6 +105,25 @@ class RunInfo:
     step_seconds: float | None = None
     # Steps that it took and that no save has kept.
     lost_steps: int = 0
+    # Who started it, and what tells its cluster from others of that name. The releases recorded neither.
+    owner: str | None = None
+    cluster_id: str | None = None
+    # A key that only runs of the very same code, arguments, variables, data and owner share.
+    inputs: str | None = None
+    # The keys of its data's trees by destination, and the versions that its setup has installed.
+    data: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    # The runs that must succeed first, and those whose files it reads.
+    after: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+    # Whether the store holds its record, logs and last save, and the size of its saves there.
+    stored: bool = False
+    stored_bytes: int | None = None
+
+    @property
+    def group(self) -> str:
+        """The id under which it shares its inputs with the other runs of its sweep."""
+        return self.sweep or self.id
 
     @property
     def names(self) -> tuple[str, str | None, str | None]:
@@ -150,7 +180,7 @@ class RunInfo:
 
     def document(self) -> dict[str, Any]:
         """The run as `--json` prints it and run.json holds it."""
-        document = asdict(self)
+        document = {**vars(self), "batch": self.batch and asdict(self.batch)}
         derived = {"cost_usd": self.cost_usd, "goodput": self.goodput, "lost_usd": self.lost_usd}
         derived["seconds_left"] = self.seconds_left
         return {**(document.pop("batch") or {}), **document, **derived}
@@ -160,4 +190,5 @@ def summary(run: RunInfo) -> str:
     if run.state == "succeeded":
         share = "" if run.goodput is None else f", with a goodput of {run.goodput:.0%}"
         return f"Run {run.id} succeeded after {run.attempts} attempt{'s' * (run.attempts != 1)}{share}."
-    return f"Run {run.id} {'failed' if run.state == 'failed' else 'was ' + run.state}: {run.reason}"
+    advice = f" `ec2ddp fetch {run.id}` gets it while its nodes last." if run.cause == "store" else ""
+    return f"Run {run.id} {'failed' if run.state == 'failed' else 'was ' + run.state}: {run.reason}{advice}"

@@ -12,6 +12,10 @@ from typing import Any
 WEBHOOK = "EC2DDP_NOTIFY_URL"
 # And the name under which the login for an image's registry does.
 REGISTRY_LOGIN = "EC2DDP_REGISTRY_LOGIN"
+# On local nodes, the name under which the command's credentials do, which no file gets.
+CREDENTIALS = "EC2DDP_CREDENTIALS"
+# Before a run's id and a path among its outputs, where those are another's data.
+FROM_RUN = "run:"
 # In shell text, `${name}` is the shell's own.
 SLOT = re.compile(r"(?<!\$)\{(\w[\w.-]*)\}")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -51,6 +55,7 @@ class ResolvedJob:
     requirements_file: str | None = None
     # None if there is nothing to install.
     setup_digest: str | None = None
+    # By destination: a URL, `run:RUN/PATH`, or `store:` and the path of a tree.
     downloads: dict[str, str] = field(default_factory=dict)
     checkpoint_path: str | None = None
     per_node: tuple[str, ...] = ()
@@ -71,6 +76,9 @@ class ResolvedJob:
     is_setup_optional: bool = False
     # The words that run a command in an Apptainer image.
     wrapper: tuple[str, ...] = ()
+    # The key of its code's tree, and that of the folder which it came from.
+    code: str | None = None
+    project_key: str | None = None
 
     @property
     def is_contained(self) -> bool:

@@ -78,6 +78,18 @@ def is_node_gone(silent_s: float, is_listed: bool) -> bool:
     return not is_listed or silent_s > NODE_SILENCE_S
 
 
+def turn_after(earlier: RunInfo) -> Literal["go", "wait", "never"]:
+    """What a run that must follow this one's success does now."""
+    if earlier.state == "succeeded":
+        return "go"
+    return "never" if is_final(earlier) else "wait"
+
+
+def why_not_started(earlier_id: str, state: State | None) -> str:
+    end = "is gone" if state is None else "has failed" if state == "failed" else f"was {state}"
+    return f"it was not started, because run {earlier_id} {end}"
+
+
 def why_given_up(run: RunInfo) -> str:
     limit = MAX_UNEXPLAINED if is_unexplained(run) else MAX_ATTEMPTS_WITHOUT_SAVE
     return f"{run.reason}. {limit} attempts in a row committed no new save, so it is not started again"
@@ -125,12 +137,32 @@ def reconcile(reports: Sequence[RunInfo]) -> RunInfo:
     def knowledge(run: RunInfo) -> tuple[int, ...]:
         is_readable, has_outcome = run.nodes > 0, run.state not in ("queued", "interrupted")
         progress = (run.attempts, run.state == "running", bool(run.started), bool(run.launched_at))
-        return (is_readable, *progress, has_outcome, _DETAIL.get(run.cause, 3), bool(run.lost))
+        return (
+            is_readable,
+            run.state == "succeeded",
+            *progress,
+            has_outcome,
+            _DETAIL.get(run.cause, 3),
+            bool(run.lost),
+        )
 
     best = max(reports, key=knowledge)
     furthest = max(best, *reports, key=lambda run: run.saves)
-    problem = next((run.store_problem for run in reports if run.store_problem), None)
-    best = replace(best, saves=furthest.saves, saved_at=furthest.saved_at, store_problem=problem)
+    # A node that records a success has seen all of the run stored.
+    latest = (
+        [best] if best.state == "succeeded" else [run for run in reports if run.attempts == best.attempts]
+    )
+    problem = next((run.store_problem for run in latest if run.store_problem), None)
+    best = replace(
+        best,
+        saves=furthest.saves,
+        saved_at=furthest.saved_at,
+        store_problem=problem,
+        stored=best.over and not problem and any(run.stored for run in latest),
+        stored_bytes=next(
+            (run.stored_bytes for run in (best, *reports) if run.stored_bytes is not None), None
+        ),
+    )
     step = max((run.step for run in reports if run.attempts == best.attempts and run.step), default=best.step)
     return replace(best, step=step, barren=furthest.barren, unexplained=furthest.unexplained)
 
@@ -140,7 +172,7 @@ def reconcile_all(reports: Iterable[RunInfo]) -> list[RunInfo]:
     by_run: dict[str, list[RunInfo]] = {}
     for run in reports:
         by_run.setdefault(run.id, []).append(run)
-    return sorted(map(reconcile, by_run.values()), key=lambda run: run.created)
+    return sorted((reconcile(of) if of[1:] else of[0] for of in by_run.values()), key=lambda run: run.created)
 
 
 def of_ticket(ticket: Ticket, reports: Sequence[RunInfo], absent: Sequence[str]) -> RunInfo | None:
@@ -176,6 +208,18 @@ def with_queue(known: Sequence[RunInfo], queue: QueueView, can_run: bool, can_re
             run = replace(run, reason=f"{run.reason}; {why}")
         runs[ticket.id] = run
     return sorted(runs.values(), key=lambda run: run.created)
+
+
+def with_chains(known: Sequence[RunInfo]) -> list[RunInfo]:
+    """The runs, oldest first, with the reason why one that follows others has not started."""
+    runs = {run.id: run for run in known}
+    for run in (run for run in known if run.after and not run.attempts):
+        earlier = [runs[one] for one in run.after if one in runs and runs[one].state != "succeeded"]
+        if run.state == "interrupted" and (short := next((one for one in earlier if one.over), None)):
+            runs[run.id] = ended(run, "failed", why_not_started(short.id, short.state))
+        elif run.state == "queued" and earlier and (run.batch or not run.reason):
+            runs[run.id] = replace(run, reason=f"run {earlier[0].id} has yet to succeed")
+    return list(runs.values())
 
 
 def waits_for(

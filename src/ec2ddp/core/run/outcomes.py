@@ -53,6 +53,12 @@ def vanished(node: str) -> Outcome:
     return Outcome("interrupted", reason=f"{node} was lost", lost=node, vanished=True, cause="lost")
 
 
+def not_stored(problem: str) -> Outcome:
+    return Outcome(
+        "failed", reason=f"the job has ended well, but the store could not take it. {problem}", cause="store"
+    )
+
+
 def stopped(node: str, why: StopReason) -> Outcome:
     if why == "user":
         return Outcome("stopped", reason="it was stopped on request")

@@ -19,8 +19,10 @@ class Ticket:
     share: list[int] | None = None
     # Whether it must have the nodes that `about` names.
     is_pinned: bool = False
-    # The run whose save it starts from, and so waits for.
+    # In a ticket of the releases, the run whose save it starts from, and whose end it waits for.
     origin: str | None = None
+    # The runs that have yet to succeed before it may start.
+    after: list[str] = field(default_factory=list)
     args: list[str] | None = None
     # Its place in the queue.
     number: int = 0

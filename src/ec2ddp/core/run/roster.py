@@ -52,6 +52,7 @@ class Roster:
     python: str | None = None
     # How many GPUs the instance type has.
     gpus: int | None = None
+    cluster_id: str | None = None
 
     def member(self, name: str) -> Member:
         return next(node for node in self.nodes if node.name == name)

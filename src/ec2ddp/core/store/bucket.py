@@ -11,10 +11,11 @@ from typing import Any, Callable, Iterator
 from urllib.parse import quote, unquote_to_bytes
 
 from ec2ddp.core.files.copying import discard, draft_of, inside, stamp
-from ec2ddp.core.files.listing import Entry, Listing, signature
+from ec2ddp.core.files.listing import Entry, Listing, checksum, signature
 from ec2ddp.core.rpc.streaming import OnBytes, Sources, make_parent, source_path
 from ec2ddp.core.run.roster import StoreAt
 from ec2ddp.core.store.aws_session import session_for
+from ec2ddp.core.store.protocol import POOL
 from ec2ddp.errors import NodeError
 
 # These two bound the memory that a transfer takes.
@@ -22,6 +23,8 @@ PART_BYTES = 8 << 20
 PARTS_AT_ONCE = 6
 MAX_PARTS = 10_000
 MAX_DELETED_AT_ONCE = 1000
+# From this many on, one listing is quicker than a question about each.
+MANY_BLOBS = 200
 
 
 @contextlib.contextmanager
@@ -92,7 +95,8 @@ class Bucket:
     ) -> Listing:
         def one(name: str) -> Entry | None:
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                entry = self._put(self._at(f"{prefix}/{name}"), source_path(sources, name), listing[name])
+                at, blob = self._at(f"{prefix}/{name}"), name if prefix == POOL else None
+                entry = self._put(at, source_path(sources, name), listing[name], blob)
                 if on_bytes:
                     on_bytes(listing[name].size)
                 return entry
@@ -100,14 +104,17 @@ class Bucket:
 
         return self._each(one, listing)
 
-    def _put(self, at: dict[str, str], path: str, entry: Entry) -> Entry | None:
+    def _put(self, at: dict[str, str], path: str, entry: Entry, blob: str | None) -> Entry | None:
+        """A `blob` is uploaded only if the listed part of the file has that hash."""
         if stat.S_ISLNK(entry.mode):
             self._s3.put_object(**at, Body=os.fsencode(os.readlink(path)))
             return entry
         with open(path, "rb") as file:
-            entry = signature(os.fstat(file.fileno()))
+            entry = entry if blob else signature(os.fstat(file.fileno()))
 
             def is_whole() -> bool:
+                if blob:
+                    return checksum(path, entry.size) == blob
                 now = signature(os.fstat(file.fileno()))
                 return now == entry or now.size > entry.size  # A log that only grew is good up to there.
 
@@ -181,6 +188,32 @@ class Bucket:
                 )
                 for refused in reply.get("Errors", ()):
                     raise NodeError(f"{self.url} would not delete a file: {refused['Message']}")
+
+    def has_blobs(self, prefix: str, names: list[str]) -> list[str]:
+        if len(names) >= MANY_BLOBS:
+            return list(self.listing(prefix).keys() & set(names))
+
+        def is_there(name: str) -> bool:
+            try:
+                return bool(self._s3.head_object(**self._at(f"{prefix}/{name}")))
+            except self._s3.exceptions.ClientError as error:
+                if error.response["Error"]["Code"] != "404":
+                    raise
+            return False
+
+        with _explained(self.url), ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
+            return [name for name, found in zip(names, pool.map(is_there, names)) if found]
+
+    def create(self, key: str, text: str) -> bool:
+        """Write a key unless it exists. Of several who try at once, one succeeds."""
+        with _explained(self.url):
+            try:
+                self._s3.put_object(**self._at(key), Body=text.encode(), IfNoneMatch="*")
+            except self._s3.exceptions.ClientError as error:
+                if error.response["Error"]["Code"] in ("PreconditionFailed", "ConditionalRequestConflict"):
+                    return False
+                raise
+        return True
 
     def room(self) -> float:
         return math.inf

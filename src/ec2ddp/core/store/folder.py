@@ -9,12 +9,14 @@ from typing import Callable, ContextManager
 from ec2ddp.core.files.copying import copy_file, inside, remove_files, room_in
 from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.files.listing import Listing, list_files
+from ec2ddp.core.files.trees import UNTOUCHED_NS
 from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import call
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.rpc.streaming import OnBytes, Sources, source_path
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.core.run.roster import Endpoint
+from ec2ddp.core.store.protocol import POOL
 
 
 class LocalFolder:
@@ -44,10 +46,19 @@ class LocalFolder:
         return listing
 
     def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
-        return LocalFolder(folder).put(".", listing, inside(self._path, prefix))
+        source = inside(self._path, prefix)
+        present = {name: entry for name, entry in listing.items() if os.path.lexists(inside(source, name))}
+        return LocalFolder(folder).put(".", present, source)
 
     def remove(self, prefix: str, names: list[str]) -> None:
         remove_files(inside(self._path, prefix), names)
+
+    def has_blobs(self, prefix: str, names: list[str]) -> list[str]:
+        folder, found = inside(self._path, prefix), []
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                found += [name] if os.lstat(inside(folder, name)).st_mtime_ns == UNTOUCHED_NS else []
+        return found
 
     def room(self) -> float:
         return room_in(self._path)
@@ -66,11 +77,15 @@ def _children(caller: Caller, prefix: str) -> list[str]:
     return LocalFolder(caller.path(prefix)).children(".")
 
 
+def _has_blobs(caller: Caller, prefix: str, names: list[str]) -> list[str]:
+    return LocalFolder(caller.path(prefix)).has_blobs(".", names)
+
+
 def _room(caller: Caller) -> float:
     return min(room_in(caller.path(name)) for name in ("saves", "mirror"))
 
 
-READING = (_read, _children, transfer.list_folder, transfer.send)
+READING = (_read, _children, _has_blobs, transfer.list_folder, transfer.send)
 WRITING = (_write, _room, transfer.make_room, transfer.receive, transfer.remove)
 
 
@@ -105,7 +120,7 @@ class RemoteFolder:
         self, prefix: str, listing: Listing, sources: Sources, on_bytes: OnBytes | None = None
     ) -> Listing:
         with self._connection() as wire:
-            return transfer.upload(wire, sources, listing, prefix, on_bytes)
+            return transfer.upload(wire, sources, listing, prefix, on_bytes, as_listed=prefix == POOL)
 
     def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
         with self._connection() as wire:
@@ -114,6 +129,10 @@ class RemoteFolder:
     def remove(self, prefix: str, names: list[str]) -> None:
         with self._connection() as wire:
             call(wire, transfer.remove, prefix, names)
+
+    def has_blobs(self, prefix: str, names: list[str]) -> list[str]:
+        with self._connection() as wire:
+            return call(wire, _has_blobs, prefix, names)
 
     def room(self) -> float:
         with self._connection() as wire:

@@ -9,6 +9,8 @@ from ec2ddp.core.files.listing import Listing
 from ec2ddp.core.rpc.streaming import OnBytes, Sources
 
 Value = TypeVar("Value")
+# Where code and data lie, each blob under the SHA-256 of its content.
+POOL = "pool"
 
 
 class Store(Protocol):
@@ -31,6 +33,9 @@ class Store(Protocol):
         """Download files, and return those that arrived whole."""
 
     def remove(self, prefix: str, names: list[str]) -> None: ...
+
+    def has_blobs(self, prefix: str, names: list[str]) -> list[str]:
+        """Those of these blobs that it holds, and that nobody has written to."""
 
     def room(self) -> float:
         """How many more bytes it takes."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from typing import NamedTuple
 
 from ec2ddp.core.files import locks
-from ec2ddp.core.files.documents import read_listing, write_json
-from ec2ddp.core.files.listing import CHUNK_BYTES, Listing, checksum
+from ec2ddp.core.files.documents import read_listing
+from ec2ddp.core.files.listing import CHUNK_BYTES, checksum
 from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
@@ -26,13 +25,13 @@ class RunOnNode(NamedTuple):
     """What a node holds for a run's next attempt."""
 
     plan: Plan | None
-    deployed: Listing
+    has_code: bool
     log_size: int
     run: RunInfo | None
 
 
-def list_runs(caller: Caller) -> list[RunInfo]:
-    return records.describe_all(caller.root)
+def list_runs(caller: Caller, only: str | None = None) -> list[RunInfo]:
+    return [*filter(None, [describe_run(caller, only)])] if only else records.describe_all(caller.root)
 
 
 def describe_run(caller: Caller, run: str) -> RunInfo | None:
@@ -42,11 +41,11 @@ def describe_run(caller: Caller, run: str) -> RunInfo | None:
 def read_run(caller: Caller, run: str) -> RunOnNode:
     paths = caller.root.run(run)
     log_size = os.path.getsize(paths.log) if os.path.exists(paths.log) else 0
-    return RunOnNode(PLAN.read(paths.plan), read_listing(paths.deployed), log_size, records.describe(paths))
-
-
-def write_deployed(caller: Caller, run: str, listing: Listing) -> None:
-    write_json(caller.root.run(run).deployed, listing)
+    # The first release's store gave a node the list of its code, and only node0 the files.
+    listed = () if os.path.exists(paths.code) else read_listing(paths.deployed)
+    is_bare = bool(listed) and not any(os.path.lexists(f"{paths.work}/{name}") for name in listed)
+    has_code = os.path.exists(paths.deployed) and not is_bare
+    return RunOnNode(PLAN.read(paths.plan), has_code, log_size, records.describe(paths))
 
 
 def read_log(caller: Caller, run: str, offset: int, follow: bool, ticks: bool = False) -> RunInfo | None:
@@ -92,8 +91,3 @@ def stop_runs(caller: Caller, ids: list[str]) -> None:
     for folder in filter(os.path.isdir, (caller.root.run(run).folder for run in ids)):
         if stuck := processes.kill_run(folder):
             raise NodeError(f"processes {sorted(stuck)} do not die even on SIGKILL. Reboot this host.")
-
-
-def delete_run(caller: Caller, run: str) -> None:
-    for folder in (caller.root.run(run).folder, caller.root.run(run).saves):
-        shutil.rmtree(folder, ignore_errors=True)

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import List
+from typing import Dict, List
 
 from ec2ddp.core import entry
 from ec2ddp.core.files import locks
+from ec2ddp.core.files.documents import read_cache
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.rpc.wire import Hello, Purpose, Wire, dial
+from ec2ddp.core.run import variables
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import NodeError
 from ec2ddp.node.machine import facts, gpu_health, interpreter
@@ -30,9 +32,18 @@ CONNECT_WAIT_S = 3
 
 
 def probe(
-    caller: Caller, address: str, python: str | None, activate: str | None, preferred: str | None
+    caller: Caller,
+    address: str,
+    python: str | None,
+    activate: str | None,
+    preferred: str | None,
+    group: str | None = None,
 ) -> NodeFacts:
-    found, root = interpreter.find(python, activate, preferred), caller.root.path
+    """Describe this node. On a local one, a run of this `group` has the variables that it began with."""
+    env, root = dict(os.environ), caller.root.path
+    if group and (fixed := read_cache(caller.root.variables(group), Dict[str, str])) is not None:
+        env = {**{name: env[name] for name in env if not variables.is_fixed(name)}, **fixed}
+    found = interpreter.find(python, activate, preferred, env)
     _found[:] = [found]
     gpus, visible = [gpu.name for gpu in facts.gpus()], found.env.get("CUDA_VISIBLE_DEVICES")
     going = records.going(caller.root)

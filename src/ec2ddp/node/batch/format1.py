@@ -23,10 +23,6 @@ def is_format1(caller: Caller, path: str) -> bool:
     return version == 1
 
 
-def has_checkpoint(folder: RunFolder, checkpoint: str) -> bool:
-    return os.path.exists(os.path.join(folder.work, os.path.expanduser(checkpoint)))
-
-
 def describe(folder: RunFolder, filed: RunInfo) -> RunInfo | None:
     started, ended = ([*map(int, end_of(f"{folder.path}/{name}").split())] for name in ("started", "ended"))
     if not started:

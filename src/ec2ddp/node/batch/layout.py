@@ -10,10 +10,8 @@ from ec2ddp.core.files.copying import copy_tree, require_space
 from ec2ddp.core.files.documents import write_json, write_text
 from ec2ddp.core.files.listing import list_files, total_size
 from ec2ddp.core.rpc.server import Caller
-from ec2ddp.core.store.folder import LocalFolder
-from ec2ddp.node.batch import format1
 from ec2ddp.node.batch.run_folder import FOLDER_FORMAT, BatchSpec, RunFolder
-from ec2ddp.node.saves.manifests import read_saves
+from ec2ddp.node.runs import records, run_code
 
 
 def file_run(caller: Caller, path: str, project: str, script: str, secrets: dict[str, str]) -> None:
@@ -24,6 +22,8 @@ def file_run(caller: Caller, path: str, project: str, script: str, secrets: dict
     os.mkdir(path)
     copy_tree(code, folder.work)
     write_json(folder.node(0).deployed, listing)
+    run_code.keep_deployed(folder.node(0), caller.root, project, folder.id)
+    _link(caller.root.path, f"{folder.node(0).root.path}/common")
     write_text(folder.format, str(FOLDER_FORMAT.version))
     with open(folder.script, "wb") as file:
         file.write(os.fsencode(script))
@@ -58,6 +58,7 @@ def lay_out(folder: RunFolder, spec: BatchSpec) -> None:
             _link(folder.work, paths.work)
         if rank:
             shutil.copy(folder.node(0).deployed, paths.deployed)
+            write_json(paths.code, spec.job.code)
 
 
 def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
@@ -65,28 +66,21 @@ def take_origin(folder: RunFolder, spec: BatchSpec) -> str | None:
     run, origin = spec.about, spec.origin
     if os.path.islink(folder.work):
         return None
-    if run.lineage:
+    if run.inputs:
         with open(folder.lineage(run), "a+", errors="surrogateescape") as lineage:
             lineage.seek(0)
             earlier = [RunFolder(os.path.dirname(work)) for work in lineage.read().splitlines()]
             print(folder.work, file=lineage)
-        if not (spec.job.needs_save or spec.job.fresh):
-            usable = [one for one in earlier if one.id != run.id and _has_save(one, spec)]
-            origin = usable[-1].id if usable else None
-    if origin:
-        other, root = RunFolder(f"{folder.workdir}/{origin}"), folder.node(0).root
-        theirs, ours = other.node(0), root.run(origin)
+        same = [one for other in earlier if other.id != run.id and (one := records.describe(other.node(0)))]
+        same = [one for one in same if one.saves or one.state == "succeeded"]
+        if same and same[-1].state != "succeeded" and not (spec.job.needs_save or spec.job.fresh):
+            origin = same[-1].id
+    for needed in {*run.needs, *filter(None, [origin])}:
+        other, root = RunFolder(f"{folder.workdir}/{needed}"), folder.node(0).root
+        theirs, ours = other.node(0), root.run(needed)
         _link(theirs.saves, ours.saves)
         _link(theirs.folder if os.path.exists(theirs.plan) else other.path, ours.folder)
     return origin
-
-
-def _has_save(folder: RunFolder, spec: BatchSpec) -> bool:
-    if os.path.exists(folder.node(0).plan):
-        return any(
-            save.latest or save.count for save in read_saves(LocalFolder(folder.node(0).root.path), folder.id)
-        )
-    return format1.has_checkpoint(folder, str(spec.job.checkpoint_path))
 
 
 def _link(target: str, path: str) -> None:

@@ -12,13 +12,15 @@ from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import read_cache, write_json
 from ec2ddp.core.parallel import wait_until
+from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import NodeError
+from ec2ddp.node.agent import removal
 from ec2ddp.node.agent.runner_calls import dial_runner
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.batch import format1
-from ec2ddp.node.batch.run_folder import BATCH_SPEC, BatchSpec, Notes, RunFolder
+from ec2ddp.node.batch.run_folder import BATCH_SPEC, COMMON, BatchSpec, Notes, RunFolder
 from ec2ddp.node.output.logbook import end_of, start_of_tail
 from ec2ddp.node.runs import records
 
@@ -89,6 +91,20 @@ def ask_again(caller: Caller, path: str, changes: AttemptChanges, secrets: dict[
     if secrets:
         write_json(folder.secrets, secrets)
     discard(folder.stopped, folder.notes, folder.output)
+
+
+def remove_run(caller: Caller, path: str, run: RunInfo) -> None:
+    """Delete a run's folder, and the code and data that no other run in its workdir has a use for."""
+    folder = RunFolder(path)
+    if folder.id != run.id:
+        raise NodeError(f"{path} is not the folder of run {run.id}, so it stays.")
+    others = set(os.listdir(folder.workdir)) - {run.id}
+    kept = [*others, *(name.rpartition("-")[0] for name in others)]  # With the sweeps that they are of.
+    for common in glob.glob(f"{glob.escape(folder.workdir)}/{COMMON}/*/uses"):
+        project = caller._replace(root=Root(os.path.dirname(common)))
+        removal.sweep_pools(project, list({run.id, run.group} - set(kept)), kept, False)
+        removal.remove_runs(project, [run])
+    removal.delete_folder(path)
 
 
 def _secrets(folder: RunFolder) -> list[str]:

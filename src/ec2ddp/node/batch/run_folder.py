@@ -68,5 +68,5 @@ class RunFolder:
         return Root(f"{self.workdir}/{COMMON}/{project}")
 
     def lineage(self, run: RunInfo) -> str:
-        """The file that lists the working folders of runs that continue each other, in order."""
-        return f"{self.workdir}/.lineage-{run.cluster}-{run.lineage}"
+        """The file that lists the working folders of the runs with the very same inputs, in order."""
+        return f"{self.workdir}/.lineage-{run.cluster}-{run.inputs}"

@@ -20,8 +20,8 @@ from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.job import REGISTRY_LOGIN
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.data_index import read_index
 from ec2ddp.node.machine import facts, scratch
+from ec2ddp.node.runs.pushed_data import read_index
 
 START_WAIT_S, END_WAIT_S = 120, 10
 # The container lives as long as its input is open, which is as long as the runner lives.
@@ -150,7 +150,8 @@ class Container:
 def _mounts(paths: RunPaths, plan: Plan) -> list[str]:
     """Docker's flags that keep the job's paths as they are outside, with a home of its own."""
     root, home = paths.root, os.path.expanduser("~")
-    outside = [*map(root.data_path, read_index(root)), *filter(None, [scratch.folder_of(root)])]
+    data = map(root.data_path, [*read_index(root), *plan.job.downloads])
+    outside = [*data, *filter(None, [scratch.folder_of(root)])]
     if plan.job.checkpoint_path:
         outside.append(os.path.dirname(paths.checkpoint(plan.job.checkpoint_path)))
         os.makedirs(outside[-1], exist_ok=True)

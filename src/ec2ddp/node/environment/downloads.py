@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
 import http.client
-import json
 import os
 import re
 import shutil
@@ -11,78 +11,65 @@ import subprocess
 import time
 import urllib.request
 
-from ec2ddp.core.codec import decode
-from ec2ddp.core.files.copying import discard, require_space
-from ec2ddp.core.files.documents import write_json
-from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, Listing, changed, list_path
-from ec2ddp.core.paths import Root
-from ec2ddp.core.run.plan import Plan
-from ec2ddp.core.store.connect import open_store
-from ec2ddp.core.store.pool import get_from_pool
-from ec2ddp.core.store.protocol import Store
+from ec2ddp.core.files.copying import discard, require_space, stamp
+from ec2ddp.core.files.documents import read_cache, write_json
+from ec2ddp.core.files.listing import (
+    CHUNK_BYTES,
+    PARTIAL,
+    checksums,
+    list_files,
+    signature,
+)
+from ec2ddp.core.files.trees import UNTOUCHED_NS, Content, as_data, key_of
+from ec2ddp.core.store import pool
+from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.core.store.protocol import POOL
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.data_index import WIPED, read_index
 from ec2ddp.node.environment.installers import RunCommand
-from ec2ddp.node.machine import facts, scratch
+from ec2ddp.node.machine import facts
 from ec2ddp.node.output.logbook import Logbook
 
-# Before the key of a listing of files in the store's pool.
-IN_STORE = "store:"
 STALL_S = 60
 LISTING_WAIT_S = 600
 REPORT_EVERY_S = 10
 
 
-def pull_all(root: Root, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook) -> None:
-    """Download the job's data, and what a stop has wiped of earlier runs' data."""
-    index, fast = read_index(root), scratch.folder_of(root)
-    wiped = {
-        name: url[len(WIPED) :] if url.startswith(WIPED) else url
-        for name, url in index.items()
-        if fast and url and (url.startswith(WIPED) or not os.path.exists(root.data_path(name)))
+def download(url: str, home: str, user: str, env: dict[str, str], run: RunCommand, logbook: Logbook) -> str:
+    """Bring what a URL has into the pool in `home`, unless that was done before. Returns its tree's key."""
+    own, folder = LocalFolder(home), f"{home}/downloads/{hashlib.sha256(url.encode()).hexdigest()[:32]}"
+    if (key := read_cache(f"{folder}.key", str)) and pool.pin(own, user, key):
+        return key
+    logbook.note(f"downloading {url.partition('?')[0]}")
+    os.makedirs(folder, exist_ok=True)
+    _from_s3(url, f"{folder}/data", env, run) if url.startswith("s3://") else _from_web(
+        url, f"{folder}/data", logbook
+    )
+    write_json(f"{folder}.key", key := take_in(f"{folder}/data", home, user))
+    shutil.rmtree(folder, ignore_errors=True)
+    return key
+
+
+def take_in(path: str, home: str, user: str) -> str:
+    """Move a file, or a folder's files, into the pool in `home`. Returns their tree's key."""
+    listing = {"": signature(os.stat(path))} if os.path.isfile(path) else list_files(path)
+    sources = {name: f"{path}/{name}".rstrip("/") for name in listing}
+    links = {name: os.readlink(source) for name, source in sources.items() if os.path.islink(source)}
+    files = [name for name in listing if name not in links]
+    tree = {
+        name: Content(listing[name].size, UNTOUCHED_NS, listing[name].mode, link=links[name])
+        for name in links
     }
-    for path in filter(os.path.islink, map(root.data_path, wiped)):
-        os.unlink(path)
-    for destination, url in {**wiped, **plan.job.downloads}.items():
-        path = root.data_path(destination)
-        if index.get(destination) == url and os.path.exists(path):
-            continue
-        logbook.note(f"downloading {destination}")
-        # A checkpoint to start from is copied as it is, and so must not be a link.
-        is_new = not os.path.exists(path) and path != root.data_path(plan.job.checkpoint_path or "")
-        is_own = os.path.realpath(path).startswith(f"{os.path.realpath(root.data)}/")
-        real = os.path.normpath(f"{fast}/data/{destination}") if fast and is_new and is_own else path
-        try:
-            _pull(root, plan, url, os.path.realpath(real) if fast else real, env, run, logbook)
-            if real != path:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.symlink(real, path)
-            index = {**read_index(root), destination: url}
-        except NodeError as error:
-            if destination in plan.job.downloads:
-                raise
-            logbook.note(f"warning: {destination}, which a stop has wiped, is left out. {error}")
-            index = {name: source for name, source in read_index(root).items() if name != destination}
-        write_json(root.data_index, index)
-
-
-def _pull(
-    root: Root, plan: Plan, url: str, path: str, env: dict[str, str], run: RunCommand, logbook: Logbook
-) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    if url.startswith(IN_STORE) and plan.store:
-        _from_store(open_store(plan.store, root), url[len(IN_STORE) :], path)
-    elif url.startswith("s3://"):
-        _from_s3(url, path, env, run)
-    else:
-        _from_web(url, path, logbook)
-
-
-def _from_store(store: Store, key: str, path: str) -> None:
-    listing = decode(Listing, json.loads(store.read(key) or "null"))
-    wanted = changed(listing or {}, list_path(path))
-    if not listing or len(get_from_pool(store, wanted, os.path.dirname(path))) < len(wanted):
-        raise NodeError(f"the store lacks some of {os.path.basename(path)}. Start the run anew, with --from.")
+    for name, blob in zip(files, checksums([(sources[name], listing[name].size) for name in files])):
+        tree[name] = as_data(listing[name].size, listing[name].mode, blob)
+    pool.pin(own := LocalFolder(home), user, key := key_of(tree))
+    lacking = pool.begin_tree(own, key, tree)
+    os.makedirs(f"{home}/{POOL}", exist_ok=True)
+    for name in files:
+        if entry := lacking.pop(tree[name].blob, None):
+            stamp(sources[name], entry)
+            os.replace(sources[name], f"{home}/{POOL}/{tree[name].blob}")
+    pool.mark_whole(own, key)
+    return key
 
 
 def _from_s3(url: str, path: str, env: dict[str, str], run: RunCommand) -> None:

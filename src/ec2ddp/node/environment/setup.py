@@ -1,4 +1,4 @@
-"""What a node does once before a job: install its packages and download its data."""
+"""What a node does once before a job: install its packages, and run its setup commands."""
 
 from __future__ import annotations
 
@@ -6,22 +6,24 @@ import contextlib
 import functools
 import glob
 import os
+import pathlib
 import re
 import shutil
+from typing import IO
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import copy_files, copy_tree, discard, remove_files
-from ec2ddp.core.files.documents import read_cache, read_listing, write_json
+from ec2ddp.core.files.documents import read_cache, read_listing, write_json, write_text
 from ec2ddp.core.files.listing import changed, list_files, signature
 from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment import downloads
 from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, is_conda
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
-from ec2ddp.node.runs import workspace
+from ec2ddp.node.runs import records, workspace
 
 OTHER_RUN_WAIT_S = 6 * 3600
 FIRST_BOOT_WAIT_S = 300
@@ -29,19 +31,20 @@ _FAILURE = "ec2ddp-failure.json"
 _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 
-def prepare(
-    paths: RunPaths, plan: Plan, env: dict[str, str], run: RunCommand, logbook: Logbook
-) -> dict[str, str]:
-    """Download and install what the job needs, and return the variables that it runs with."""
+def turn(paths: RunPaths, logbook: Logbook) -> IO[str]:
+    """Take the lock under which one run at a time changes what a node's runs share."""
     waiting = functools.partial(logbook.note, "waiting for another run's setup to end")
-    lock = locks.acquire(f"{paths.root.common}/setup.lock", OTHER_RUN_WAIT_S, waiting)
-    if not lock:
+    if not (lock := locks.acquire(f"{paths.root.common}/setup.lock", OTHER_RUN_WAIT_S, waiting)):
         raise NodeError("another run's setup has not ended in 6 hours. Stop that run.")
-    with lock:
-        downloads.pull_all(paths.root, plan, env, run, logbook)
-        workspace.link_inputs(paths, paths.root.data, plan)  # Setup may unpack it.
-        if not plan.setup:
-            return env
+    return lock
+
+
+def prepare(
+    paths: RunPaths, plan: Plan, views: list[str], env: dict[str, str], run: RunCommand, logbook: Logbook
+) -> dict[str, str]:
+    """Install what the job needs, and return the variables that it runs with."""
+    assert plan.setup
+    with turn(paths, logbook):
         prefix = paths.root.environment(plan.setup.key)
         activated = {**env, "PATH": f"{prefix}/bin:{env['PATH']}"}
         activated["CONDA_PREFIX" if is_conda(plan.setup) else "VIRTUAL_ENV"] = prefix
@@ -52,7 +55,7 @@ def prepare(
         if mark and not os.path.exists(mark):
             discard(f"{prefix}.done")
         if read_cache(f"{prefix}.done", object) is None:
-            _install(paths, plan, env, activated, run, logbook)
+            _install(paths, plan, views, env, activated, run, logbook)
             if mark:
                 write_json(mark, True)
     if failure := read_cache(f"{prefix}/{_FAILURE}", str):
@@ -67,10 +70,16 @@ def prepare(
         activated["LD_LIBRARY_PATH"] = ":".join([*_own_libraries(prefix), env["LD_LIBRARY_PATH"]])
     if not plan.uses_head_folder:
         _apply_edits(paths, prefix, logbook)
-    workspace.link_inputs(paths, f"{prefix}.made", plan)
+    records.update_state(paths, packages=plan.about.packages or _installed(prefix))
     if sources := _editable_sources(prefix, paths.work):
         activated["PYTHONPATH"] = ":".join(filter(None, [*sources, env.get("PYTHONPATH")]))
     return activated
+
+
+def _installed(prefix: str) -> dict[str, str]:
+    folders = glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*.dist-info")
+    names = (os.path.basename(folder)[: -len(".dist-info")].rpartition("-") for folder in folders)
+    return {name: version for name, _, version in names}
 
 
 def _own_libraries(prefix: str) -> list[str]:
@@ -106,6 +115,7 @@ def _editable_sources(prefix: str, work: str) -> list[str]:
 def _install(
     paths: RunPaths,
     plan: Plan,
+    views: list[str],
     base: dict[str, str],
     activated: dict[str, str],
     run: RunCommand,
@@ -118,7 +128,23 @@ def _install(
     shutil.rmtree(prefix, ignore_errors=True)
     os.makedirs(os.path.dirname(prefix), exist_ok=True)
     copy_tree(paths.work, folder)
-    before = list_files(folder)
+    linked = [*read_listing(paths.inputs), *(name for name in plan.job.downloads if name[0] not in "/~")]
+    discard(*filter(os.path.islink, (os.path.normpath(f"{folder}/{name}") for name in linked)))
+    for view in (
+        views if setup.commands else ()
+    ):  # Folder by folder, since setup may unpack data beside itself.
+        for name in list_files(view):
+            make_parent(folder, path := f"{folder}/{name}")
+            discard(path)
+            os.symlink(f"{view}/{name}", path)
+    workspace.link_inputs(paths, plan, folder, [])
+    before, pins = list_files(folder), {}
+    if plan.about.packages:  # A later attempt gets the versions that the first had.
+        write_text(
+            f"{prefix}.pins", "".join(f"{name}=={version}\n" for name, version in plan.about.packages.items())
+        )
+        pins = {"PIP_CONSTRAINT": pathlib.Path(f"{prefix}.pins").as_uri()}  # pip splits a path at spaces.
+    activated = {**pins, **activated}
     installer = Installer(plan, paths.root, lambda argv, env, what: run(argv, folder, env, what))
     try:
         if setup.requirements:

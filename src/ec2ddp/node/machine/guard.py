@@ -31,7 +31,7 @@ PORT = 29399
 POLL_S = 0.25
 # The longest sleep. A datagram, as after new limits, ends it at once.
 NAP_S = 10
-# For the run to save its work and be mirrored.
+# For the run to save its work and store it.
 GRACE_S = 50
 # A host that is started again after its deadline gets this long for `up` to bring a new one.
 RESTART_WINDOW_S = 900

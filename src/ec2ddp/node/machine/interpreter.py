@@ -46,13 +46,15 @@ class Interpreter(NamedTuple):
     limits: dict[str, list[int]] | None = None
 
 
-def find(python: str | None, activate: str | None, preferred: str | None) -> Interpreter:
+def find(
+    python: str | None, activate: str | None, preferred: str | None, env: dict[str, str] | None = None
+) -> Interpreter:
     """Describe the Python that the user has chosen, or else the first that has torch."""
     if python or activate:
-        return _describe(os.path.expanduser(python or "python"), activate)
+        return _describe(os.path.expanduser(python or "python"), activate, env)
     without_torch = []
     for interpreter, activation in _candidates(preferred):
-        found = _describe(interpreter, activation)
+        found = _describe(interpreter, activation, env)
         if found.torch:
             return found
         without_torch.append(found)
@@ -74,16 +76,16 @@ def _candidates(preferred: str | None) -> Iterator[tuple[str, str | None]]:
     yield "python3", None
 
 
-def _describe(python: str, activate: str | None) -> Interpreter:
+def _describe(python: str, activate: str | None, env: dict[str, str] | None) -> Interpreter:
     if activate:
         argv = ["bash", "-c", f'{{ {activate}\n}} >&2 || exit; exec "$0" -c "$1"', python, _DESCRIBE]
         what = f"the activation command `{activate}`"
     else:
         argv, what = [python, "-c", _DESCRIBE], f"the interpreter {python}"
-        if not shutil.which(python):
+        if not shutil.which(python, path=env.get("PATH") if env else None):
             raise NodeError(f"{what} does not exist. Correct --python.")
     try:
-        done = capture(argv, ACTIVATION_WAIT_S)
+        done = capture(argv, ACTIVATION_WAIT_S, env=env)
         found = decode(Interpreter, json.loads(done.stdout.rstrip().rpartition("\n")[2]))
     except subprocess.TimeoutExpired:
         raise NodeError(f"{what} did not finish in {ACTIVATION_WAIT_S} s.") from None

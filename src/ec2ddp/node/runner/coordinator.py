@@ -17,7 +17,16 @@ from ec2ddp.core.rpc.server import Request
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import StopReason
-from ec2ddp.core.run.outcomes import Exit, Outcome, broken, failed, no_connection, stopped, vanished
+from ec2ddp.core.run.outcomes import (
+    Exit,
+    Outcome,
+    broken,
+    failed,
+    no_connection,
+    not_stored,
+    stopped,
+    vanished,
+)
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.output.first_error import first_real_error
 from ec2ddp.node.output.stacks import hung
@@ -88,12 +97,32 @@ class Coordinator:
     def _conduct(self) -> None:
         try:
             outcome = self._run()
-            if outcome.state != "succeeded" and len(self._wires) == len(self._plan.peers):
+            if outcome.state == "succeeded":
+                outcome = self._stored(outcome)
+            elif len(self._wires) == len(self._plan.peers):
                 self._tell(Steps.conclude)
                 self._await_head(outcome)
         except Exception as error:  # Whatever went wrong, no node may be left waiting.
             outcome = failed(self._plan.node, f"the runner failed: {error!r}")
         self._broadcast(None, outcome)
+
+    def _stored(self, success: Outcome) -> Outcome:
+        """A job's success is the run's only once every node has stored its part."""
+        waiting, problems = {peer.name for peer in self._plan.peers}, []
+        self._tell(Steps.store)
+        while waiting:
+            if gone := waiting - self._wires.keys():
+                return vanished(min(gone))
+            try:
+                node, report = self._next_report(BEAT_S)
+            except _Ended as ended:  # A node that is asked to stop still says how far it got.
+                if not ended.why:
+                    return ended.outcome or success
+                continue
+            if report and report.event == "done":
+                waiting.discard(node)
+                problems += [str(report.result)] if report.result else []
+        return not_stored(problems[0]) if problems else success
 
     def _run(self) -> Outcome:
         plan = self._plan
@@ -107,6 +136,8 @@ class Coordinator:
                 pulled = self._ask(Steps.pull, image)
                 if len({one.id for one in pulled.values()}) > 1:  # The tag has moved meanwhile.
                     self._ask(Steps.pull, pulled[plan.node].pinned)
+            if plan.job.downloads:
+                self._spread_data()
             self._ask(Steps.prepare)
         except _Ended as ended:
             return self._halt(ended)[0]
@@ -142,6 +173,13 @@ class Coordinator:
                 except OSError as error:
                     reason = no_connection(self._plan.node, peer.name, peer.address, error)
                     raise _Ended(failed(None, reason)) from None
+
+    def _spread_data(self) -> None:
+        """Give every node the head's data. A bucket can serve all at once."""
+        plan, size = self._plan, len(self._plan.peers)
+        keys = self._ask(Steps.find_data)[plan.node]
+        for doubling in range((size - 1).bit_length() + 1):
+            self._ask(Steps.get_data, keys, size if plan.store and plan.store.url else 1 << doubling)
 
     def _attempt(self, stalled_s: float | None) -> _Ended:
         silence_s = self._plan.job.hang_timeout_s

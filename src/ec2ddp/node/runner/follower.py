@@ -33,6 +33,7 @@ class Follower:
             steps.launch,
         ]
         known += [steps.stacks, steps.halt, steps.save, steps.conclude, steps.diagnose]
+        known += [steps.find_data, steps.get_data, steps.store]
         by_name = {step.__name__: step for step in known}
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()

@@ -18,9 +18,9 @@ from ec2ddp.core.files.documents import carry_ballast
 from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.core.rpc.server import StandardStreams, explain, serve, serve_methods
 from ec2ddp.core.rpc.wire import Hello, Reply, Wire, listen
-from ec2ddp.core.run.outcomes import failed
+from ec2ddp.core.run.outcomes import Outcome, failed, not_stored
 from ec2ddp.core.run.plan import PLAN, Peer, Plan
-from ec2ddp.errors import NodeError
+from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node.machine import processes
 from ec2ddp.node.machine.interpreter import Interpreter
 from ec2ddp.node.planning.planner import build_plan
@@ -75,7 +75,8 @@ class Runner:
         self._watched[peer.name] = wire
         hang_up_if_gone(wire, peer.address, peer.port, self._patience_s, bool(self._plan.about.batch))
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Carry out this node's part, and return whether it is stored."""
         plan, steps = self._plan, self._steps
         if self._coordinator:
             self._coordinator.start()
@@ -95,7 +96,7 @@ class Runner:
             steps.workload.container.close()
         if steps.saver:
             steps.saver.close()
-        steps.keeper.finish(outcome.state == "succeeded")
+        steps.keeper.finish(outcome.state == "succeeded" or outcome.cause == "store")
         if os.path.islink(self._paths.root.scratch) and not plan.ephemeral:  # Otherwise the store gets them.
             try:
                 outputs.rescue(self._paths)
@@ -103,7 +104,28 @@ class Runner:
                 steps.logbook.note(
                     f"warning: fetch what it wrote into its data before a stop. {explain(error)}"
                 )
-        records.update_state(self._paths, **outcome._asdict(), ended=time.time())
+        if steps.data:
+            with contextlib.suppress(OSError, Ec2ddpError):
+                steps.data.check_pool()
+        return self._record_end(outcome)
+
+    def _record_end(self, outcome: Outcome) -> bool:
+        """Record the outcome, and return whether the run is stored. A success needs that."""
+        uploader, ended = self._steps.uploader, time.time()
+        if not uploader:
+            records.update_state(
+                self._paths, **outcome._asdict(), ended=ended, stored=outcome.cause != "store"
+            )
+            return True
+        if outcome.state == "succeeded":
+            if uploader.store_end(**outcome._asdict(), ended=ended):
+                return True
+            outcome = not_stored(str(uploader.problem))
+        problem = (
+            uploader.problem or f"{self._plan.node}: the last copy of its outputs has not been finished."
+        )
+        records.update_state(self._paths, **outcome._asdict(), ended=ended, store_problem=problem)
+        return uploader.store_end()
 
 
 def reserve_port() -> socket.socket:
@@ -159,14 +181,12 @@ def main() -> None:
     steps.signals.listen()
     ready.put(runner)
     with lock:
-        runner.run()
-        uploader, storing = steps.uploader, paths.root.storing_lock(paths.id)
-        is_stored = not uploader or (uploader.is_awaited and uploader.copy(final=True))
+        is_stored, uploader, storing = runner.run(), steps.uploader, paths.root.storing_lock(paths.id)
         # Taken before the run's own lock is let go, so that the guard never sees the node as idle.
         busy = None if is_stored else locks.acquire(storing, 0)
         discard(paths.stop, paths.lock)
     if uploader and not is_stored:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        uploader.finish()
+        uploader.keep_trying()
     if busy:
         discard(storing)

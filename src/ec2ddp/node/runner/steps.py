@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import math
 import signal
 import time
@@ -15,7 +16,7 @@ from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.client import stand_in
 from ec2ddp.core.run import goodput
 from ec2ddp.core.run.info import RunInfo, StopReason
-from ec2ddp.core.run.job import REGISTRY_LOGIN
+from ec2ddp.core.run.job import CREDENTIALS, REGISTRY_LOGIN
 from ec2ddp.core.run.outcomes import Exit, Gap
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.node.environment.container import Container, PulledImage, pull_image
@@ -34,6 +35,7 @@ from ec2ddp.node.saves.places import path_of
 from ec2ddp.node.saves.saver import Saver
 
 if TYPE_CHECKING:
+    from ec2ddp.node.runner.data import RunData
     from ec2ddp.node.runner.uploader import Uploader
 
 FAILURE_GRACE_S = 2.5
@@ -61,12 +63,14 @@ class Steps:
         self._login = secrets.get(REGISTRY_LOGIN)
         self._image: PulledImage | None = None
         own = {name: value for name, value in secrets.items() if name in plan.job.secret}
-        self._host_env, self._job_env = env, {**plan.env, **own, "EC2DDP_RUN_ID": paths.id}
+        self._host_env = {**env, **json.loads(secrets.get(CREDENTIALS, "{}"))}
+        self._job_env = {**plan.env, **own, "EC2DDP_RUN_ID": paths.id}
         self.logbook = Logbook(paths.log, plan.node, list(own.values()))
         self.workload = Workload(paths, plan, self.logbook)
         self.signals = Signals(paths, plan, self.workload)
         self.links = Links(paths, plan)
         self.uploader: Uploader | None = None
+        self.data: RunData | None = None
         self.keeper = Keeper(paths, plan, self.links, self.workload, self.logbook.note)
         self.saver = self._make_saver() if plan.node_rank == 0 else None
         self._activity = Activity(
@@ -95,6 +99,8 @@ class Steps:
     def why_to_stop(self) -> StopReason | None:
         if why := records.why_to_stop(self._paths):
             return why
+        if self.uploader and self.uploader.rival:
+            return "user"
         # The guard allows a run some time past the deadline. One that needs more must begin sooner.
         needed_s = STOP_GRACE_S["deadline"] + 1.5 * sum(
             one.took_s for one in (self.saver, self.uploader) if one
@@ -108,6 +114,8 @@ class Steps:
         """Check the links and GPUs. Returns the faults that forbid a start, or None with no GPU."""
         plan, note = self._plan, self.logbook.note
         records.update_state(self._paths, started=plan.about.started or time.time())
+        if self.uploader and self.saver:
+            self.uploader.check_claim()
         # Every node has reached the head. Reaching the next one shows that each takes connections too.
         self.links.connect((plan.node_rank + 1) % len(plan.peers), "files").close()
         if why := why_on_cpu(plan.job, self._node, plan.gpus):
@@ -134,14 +142,38 @@ class Steps:
         records.update_state(paths, image=self._image.pinned)
         return self._image
 
+    def find_data(self) -> dict[str, str]:
+        from ec2ddp.node.runner.data import RunData
+
+        scratch.ready(self._paths.root, self.logbook.note)
+        self.data = RunData(self._paths, self._plan, self.links, self.logbook)
+        return self.data.find({**self._host_env, **self._job_env}, self.workload.run)
+
+    def get_data(self, keys: dict[str, str], below: int) -> None:
+        assert self.data
+        records.update_state(self._paths, data=keys)
+        self.data.get(keys, below)
+
+    def _lay_out_data(self) -> list[str]:
+        if not self.data:
+            return []
+        from ec2ddp.node.environment import setup
+
+        with setup.turn(self._paths, self.logbook):
+            return self.data.lay_out()
+
     def prepare(self) -> None:
         paths, plan, state = self._paths, self._plan, records.read_state(self._paths)
-        env = {**self._host_env, **self._job_env}
-        if scratch.ready(paths.root, self.logbook.note) or plan.job.downloads or plan.setup:
+        env, made = {**self._host_env, **self._job_env}, None
+        scratch.ready(paths.root, self.logbook.note)
+        views = self._lay_out_data()
+        if plan.setup:
             from ec2ddp.node.environment import setup
 
-            env = setup.prepare(paths, plan, env, self.workload.run, self.logbook)
-        workspace.link_inputs(paths, paths.root.data, plan)
+            env = setup.prepare(paths, plan, views, env, self.workload.run, self.logbook)
+            made = f"{paths.root.environment(plan.setup.key)}.made"
+        if not plan.uses_head_folder:
+            workspace.mark_inputs(paths, workspace.link_inputs(paths, plan, paths.work, views, made))
         records.update_state(paths, linked=state.get("linked") or time.time())
         if self._image:
             self.workload.container = Container(
@@ -163,6 +195,7 @@ class Steps:
 
         if stalled_s is not None:
             records.account(self._paths, restarted)
+            self._lay_out_data()
         self.workload.reset()
         return self.saver.restore().latest or None if self.saver else None
 
@@ -194,6 +227,10 @@ class Steps:
             return None
         advice = self.saver.explain(blamed, tail) if ending and blamed and tail else None
         return LastSave(self.saver.finish(ending, blamed), advice)
+
+    def store(self) -> str | None:
+        """Store this node's part of a job that has ended well. Returns why that could not be done."""
+        return self.uploader.store_files(self.why_to_stop) if self.uploader else None
 
     def conclude(self) -> None:
         """Store what a run that has not succeeded wrote after its last save, on the head."""

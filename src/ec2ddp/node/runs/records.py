@@ -24,9 +24,15 @@ def _with_vanished(state: Document) -> Document:
     return {**state, "vanished": state.get("reason") == f"{state.get('lost')} was lost"}
 
 
+def _with_copied(state: Document) -> Document:
+    """Migrate format 2, in which `stored` was the time of the copy."""
+    is_stored = bool(state.get("ended")) and not state.get("store_problem")
+    return {**state, "copied": state.get("stored"), "stored": is_stored}
+
+
 # Fields of `RunInfo`, with `linked` (when shared data was linked into the working folder), `launched`
-# (whether the job has ever been) and in a store `stored` (when this copy was made).
-STATE = Format(Document, "The run's outputs can still be fetched.", _with_vanished)
+# (whether the job has ever been) and in a store `copied` (when this copy was made).
+STATE = Format(Document, "The run's outputs can still be fetched.", _with_vanished, _with_copied)
 _updating = threading.Lock()
 
 

@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shutil
 import threading
 import time
+from collections import Counter
 from typing import IO, Callable, Container, Iterator, Mapping, Sequence
 
-from ec2ddp.core.files.copying import discard, draft_of, stamp
+from ec2ddp.core.files.copying import discard, draft_of, inside, stamp
 from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, digest_of
 from ec2ddp.core.rpc.server import Request
+from ec2ddp.core.rpc.streaming import OnBytes, make_parent
 from ec2ddp.core.rpc.wire import Wire
+from ec2ddp.core.store.protocol import Store, blobs_key
 from ec2ddp.errors import DamagedError, NodeError
-from ec2ddp.node.saves.manifests import Chunk, File, shown
+from ec2ddp.node.saves.manifests import Chunk, File, as_listing, blobs_of, shown
 
 WAIT_S = 3600
 BLOB_BYTES = 8 << 20
@@ -117,3 +121,32 @@ def receive(wire: Wire, blob: str, size: int, blobs: str) -> None:
         wire.send(Request("blob", [blob, size], {}))
         wire.reply(object, file.write)
     os.replace(draft, f"{blobs}/{blob}")
+
+
+def get_files(
+    sources: Sequence[tuple[Store, Container[str] | None]],
+    run_id: str,
+    files: Mapping[str, File],
+    to: str,
+    on_bytes: OnBytes | None = None,
+) -> list[str]:
+    """Write a save's files into a folder, from stores that hold these blobs. Returns those written."""
+    arriving, wanted = f"{to}/.blobs{PARTIAL}", as_listing(blobs_of(files.values()))
+    paths: dict[str, str] = {}
+    written = []
+    for store, held in sources:
+        if part := {
+            blob: wanted[blob] for blob in wanted.keys() - paths.keys() if held is None or blob in held
+        }:
+            paths |= {
+                blob: f"{arriving}/{blob}" for blob in store.get(blobs_key(run_id), part, arriving, on_bytes)
+            }
+    uses = Counter(blob for file in files.values() for blob in blobs_of([file]))
+    for name, file in files.items():
+        uses.subtract(own := blobs_of([file]).keys())
+        if own <= paths.keys():
+            make_parent(to, path := inside(to, name))
+            place(file, paths, path, {blob for blob in own if not uses[blob]})
+            written.append(name)
+    shutil.rmtree(arriving, ignore_errors=True)
+    return written

@@ -19,7 +19,7 @@ from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import DamagedError, Ec2ddpError
 from ec2ddp.node.runs import format1, workspace
 from ec2ddp.node.runs.links import Links
-from ec2ddp.node.saves import manifests, restore
+from ec2ddp.node.saves import manifests, outside, restore
 from ec2ddp.node.saves.changes import Changes, Look, Moment
 from ec2ddp.node.saves.holdings import Holdings, NodeStore
 from ec2ddp.node.saves.manifests import Save
@@ -95,6 +95,8 @@ class Keeper:
         Returns whether this one leaves it to another.
         """
         places, live = self._places, self._places.path(self._places.checkpoint)
+        if places.checkpoint.startswith("/") and not (places.leaves_checkpoint or places.is_users_folder):
+            outside.claim(self._paths, self._plan, live, self._note)
         if not (
             self._plan.shares_work or is_within(os.path.realpath(live), os.path.realpath(self._paths.folder))
         ):

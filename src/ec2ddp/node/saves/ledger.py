@@ -15,9 +15,9 @@ from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node.runs import records
 from ec2ddp.node.runs.links import Links
-from ec2ddp.node.saves import manifests, stored_copy
+from ec2ddp.node.saves import manifests, run_index, stored_copy
 from ec2ddp.node.saves.keeper import Keeper
-from ec2ddp.node.saves.manifests import Save, to_start_from, worth_keeping
+from ec2ddp.node.saves.manifests import Save, blobs_of, to_start_from, worth_keeping
 
 RETRY_S = 3
 
@@ -36,7 +36,7 @@ class Ledger:
         self.number = 0
         # How long the latest commit took.
         self.took_s = 0.0
-        self._problem: str | None = None
+        self.problem: str | None = None
         self._listing, self.committing, self._due = threading.Lock(), threading.Lock(), threading.Event()
         self._is_closed = False
         self._told: set[str] = set()
@@ -77,7 +77,7 @@ class Ledger:
     def _keep_committing(self) -> None:
         # Also now and then, for the store may be a new one.
         while not self._is_closed:
-            self._due.wait(RETRY_S if self._problem else self.plan.job.mirror_every_s)
+            self._due.wait(RETRY_S if self.problem else self.plan.job.mirror_every_s)
             self._due.clear()
             with self.committing:
                 if not self._is_closed:
@@ -88,9 +88,9 @@ class Ledger:
         with self.committing:
             self._is_closed |= has_succeeded
             self.agreed = worth_keeping(self.agreed, has_succeeded)
-            if self._problem or self.agreed != self.committed:
+            if self.problem or self.agreed != self.committed:
                 self._commit(is_last=has_succeeded)
-            if has_succeeded and self.agreed and not self._problem:
+            if has_succeeded and self.agreed and not self.problem:
                 kept = [save.number for save in self.agreed]
                 self.each(lambda _, keeper: keeper.prune(kept))
 
@@ -105,7 +105,9 @@ class Ledger:
         began, best, problem = time.monotonic(), next(iter(to_start_from(saves)), None), None
         try:
             store = self.links.cluster_store() if self.plan.keeps_saves_in_store else None
-            if store and self._problem and self.committed:  # It may be full, and one save is enough.
+            if store and (other := run_index.rival(store, self.plan)):
+                raise NodeError(f"cluster {other} has taken the run over.")
+            if store and self.problem and self.committed:  # It may be full, and one save is enough.
                 manifests.collect(store, self.paths.id, [*to_start_from(self.committed)[:1], *saves])
             if store:
                 stored_copy.store_code(store, self.paths, self.plan)
@@ -116,8 +118,10 @@ class Ledger:
                     raise NodeError("a file of it has not arrived.")
             older = [] if is_last else [save for save in self.committed if save.number < saves[0].number]
             self.committed = worth_keeping(sorted([*saves, *older], key=lambda save: -save.number), is_last)
+            size = sum(blobs_of(file for save in self.committed for file in save.files).values())
             if best:
                 self.each(lambda _, keeper: keeper.record(best.count, best.saved_at))
+            records.update_state(self.paths, stored_bytes=size)
             if store:
                 stored_copy.store_record(store, self.paths, self.plan)
                 manifests.collect(store, self.paths.id, self.committed)
@@ -126,9 +130,9 @@ class Ledger:
             what = f"save {best.count}" if best and best.count else "its output"
             problem = f"{what} is only on the nodes that wrote it: {explain(error)}"
         self._sending = []
-        if problem and not self._problem:
+        if problem and not self.problem:
             self.note(f"warning: this run is not all in the store, which is tried again: {problem}")
-        if problem or self._problem:
+        if problem or self.problem:
             with contextlib.suppress(OSError):
                 records.update_state(self.paths, store_problem=problem)
-        self._problem = problem
+        self.problem = problem

@@ -1,14 +1,13 @@
-"""What a run has produced, and how much of it has been fetched."""
+"""What a run has produced on one node."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import NamedTuple
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import copy_files, require_space
-from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.documents import read_listing
 from ec2ddp.core.files.listing import Listing, changed, list_files, list_path, total_size
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
@@ -17,6 +16,7 @@ from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.node.machine.scratch import MOUNT
 from ec2ddp.node.runs import format1, records
 from ec2ddp.node.runs.workspace import given, named_from_work
+from ec2ddp.node.saves import outside
 from ec2ddp.node.saves.manifests import read_saves
 from ec2ddp.node.saves.places import ASIDE, SET_ASIDE, fetched_name, is_within, name_of_setting, path_of
 from ec2ddp.node.saves.scanning import FOLDER, walk
@@ -28,28 +28,12 @@ class Part(NamedTuple):
     folder: str
     listing: Listing
     to: str
-    unfetched: Listing
 
 
-def list_outputs(caller: Caller, run: str) -> list[Part] | None:
-    """List a run's outputs here, if any. While it goes on, its checkpoint is left out."""
+def list_outputs(caller: Caller, run: str, as_they_are: bool = False) -> list[Part] | None:
+    """List a run's outputs here. While it goes on, its checkpoint is left out unless `as_they_are`."""
     paths = caller.root.run(run)
-    if not os.path.exists(paths.plan):
-        return None
-    return with_unfetched(_parts(paths, not locks.is_held(paths.lock)), read_listing(paths.fetched))
-
-
-def with_unfetched(parts: list[Part], fetched: Listing) -> list[Part]:
-    def unfetched(part: Part) -> Listing:
-        return {n: e for n, e in part.listing.items() if fetched.get(os.path.join(part.to, n)) != e}
-
-    return [part._replace(unfetched=unfetched(part)) for part in parts]
-
-
-def mark_fetched(caller: Caller, run: str, listing: Listing) -> None:
-    path = caller.root.run(run).fetched
-    with contextlib.suppress(OSError):  # On a full disk, `down` will only warn without need.
-        write_json(path, {**read_listing(path), **listing})
+    return _parts(paths, as_they_are or not locks.is_held(paths.lock)) if os.path.exists(paths.plan) else None
 
 
 def checkpoint_place(checkpoint: str) -> str:
@@ -62,17 +46,21 @@ def _parts(paths: RunPaths, is_over: bool) -> list[Part]:
     plan = PLAN.read_cache(paths.plan)
     checkpoint = name_of_setting(plan.job.checkpoint_path) if plan and plan.job.checkpoint_path else ""
     listing: Listing = {}
+    live = path_of(paths, checkpoint)
+    now = outside.place_of(paths, live) if checkpoint.startswith("/") else live
     if not (plan and plan.uses_head_folder):
         walk(paths.work, "", listing)
         listing.update(written_through_links(paths))
         if checkpoint.startswith("/"):
-            walk(path_of(paths, checkpoint), checkpoint, listing)
+            walk(now, checkpoint + now[len(live) :], listing)
     for folder in SET_ASIDE:
         walk(path_of(paths, ASIDE + folder), ASIDE + folder, listing)
     for save in read_saves(LocalFolder(paths.root.path), paths.id)[:1]:
         for file in save.files:
-            if plan and file.writer == plan.node_rank and file.name.startswith("/") and file.entry != FOLDER:
+            is_elsewhere = file.name.startswith("/") and not is_within(file.name, checkpoint)
+            if plan and file.writer == plan.node_rank and is_elsewhere and file.entry != FOLDER:
                 walk(path_of(paths, file.name), file.name, listing)
+    checkpoint += now[len(live) :]
     by_folder: dict[tuple[str, str], Listing] = {(paths.work, ""): {}}
     for name, entry in changed(listing, given(paths)).items():
         if entry != FOLDER and (is_over or not is_within(name, checkpoint)):
@@ -83,7 +71,7 @@ def _parts(paths: RunPaths, is_over: bool) -> list[Part]:
     if checkpoint and not is_over:
         folder, spare = format1.kept_checkpoint(paths)
         by_folder[folder, os.path.dirname(fetched_name(checkpoint, checkpoint))] = spare
-    return [Part(folder, found, to, {}) for (folder, to), found in by_folder.items()]
+    return [Part(folder, found, to) for (folder, to), found in by_folder.items()]
 
 
 def rescue(paths: RunPaths) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import glob
+import functools
 import os
 import shutil
 from collections import Counter
-from typing import Callable
+from typing import Callable, List
 
 from ec2ddp.core.files.copying import (
-    copy_file,
     copy_files,
     discard,
     move_file,
@@ -18,11 +17,12 @@ from ec2ddp.core.files.copying import (
     require_space,
     room_in,
 )
-from ec2ddp.core.files.documents import read_listing, write_json
+from ec2ddp.core.files.documents import read_cache, read_listing, write_json
 from ec2ddp.core.files.listing import Listing, changed, digest_of, list_path, signature, total_size
+from ec2ddp.core.files.trees import Tree
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
-from ec2ddp.node.runs import format1, workspace
+from ec2ddp.node.runs import format1, run_code, workspace
 from ec2ddp.node.saves import blobs, manifests
 from ec2ddp.node.saves.checkpoint_formats import is_complete, is_text
 from ec2ddp.node.saves.manifests import File, Save, blobs_of, shown
@@ -131,13 +131,16 @@ def _is_cut_short(path: str) -> bool:
 
 def _take_from_deploy(paths: RunPaths, name: str, deployed: Listing) -> bool:
     """Put back a file of the project that the job has changed or deleted, if the node still has it."""
-    for path in glob.glob(f"{glob.escape(paths.root.common)}/code/*/{glob.escape(name)}"):
-        if signature(os.lstat(path)) == deployed[name]:
-            if os.path.lexists(f"{paths.work}/{name}"):
-                move_file(f"{paths.work}/{name}", f"{paths.incomplete}/{name}")
-            copy_file(path, f"{paths.work}/{name}")
-            return True
-    return False
+    if not (file := _code(paths).get(name)) or file.size != deployed[name].size:
+        return False
+    if os.path.lexists(f"{paths.work}/{name}"):
+        move_file(f"{paths.work}/{name}", f"{paths.incomplete}/{name}")
+    return run_code.put_back(paths, name, file, deployed[name])
+
+
+@functools.lru_cache(maxsize=1)
+def _code(paths: RunPaths) -> Tree:
+    return run_code.tree_of(paths)[1]
 
 
 def _remove_folders(places: Places, present: Listing, staying: set[str]) -> None:
@@ -203,7 +206,7 @@ def take_initial_checkpoint(paths: RunPaths, plan: Plan) -> None:
     checkpoint = str(plan.job.checkpoint_path)
     live = paths.checkpoint(checkpoint)
     if not os.path.realpath(os.path.dirname(live)).startswith(os.path.realpath(paths.work)):
-        return  # It is shared by all runs, as it is.
+        return  # `outside.claim` has seen to it.
     folder, name = os.path.split(live)
     if plan.job.fresh:
         shutil.rmtree(live, ignore_errors=True)
@@ -214,7 +217,12 @@ def take_initial_checkpoint(paths: RunPaths, plan: Plan) -> None:
     listing = list_path(run.checkpoint(checkpoint)) if format1.has_no_saves(run) else {}
     source, listing = format1.whole_checkpoint(run, source, listing, is_complete)
     if not listing:
-        seed = paths.root.data_path(checkpoint)
+        views = read_cache(paths.views, List[str]) or []
+        seeds = [
+            *(os.path.normpath(f"{view}/{checkpoint}") for view in views),
+            paths.root.data_path(checkpoint),
+        ]
+        seed = next(filter(os.path.exists, seeds), seeds[-1])
         source, listing = os.path.dirname(seed), list_path(seed)
     if listing and source != folder:
         require_space(folder, total_size(listing))

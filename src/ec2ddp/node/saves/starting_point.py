@@ -28,14 +28,9 @@ def restore(ledger: Ledger) -> Save:
     plan, paths = ledger.plan, ledger.paths
     empty = Save(paths.id, path=Places(paths, plan).checkpoint)
     save = _newest(ledger, paths.id, empty)
-    # A checkpoint outside the run's folder is shared by all runs, so what is there now comes first.
-    is_shared = empty.path.startswith("/") and not plan.job.needs_save
-    if is_shared:
-        save = save or _given(ledger, empty)
     if plan.origin:
         save = save or _newest(ledger, plan.origin, empty)
-    if not is_shared:
-        save = save or _given(ledger, empty)
+    save = save or _given(ledger, empty)
     if not (save and save.latest) and plan.job.needs_save and not (save and save.run == paths.id):
         raise NodeError(f"run {plan.origin} has no save to start from. Leave out --from.")
     if not save:

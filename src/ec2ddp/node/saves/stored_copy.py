@@ -13,25 +13,23 @@ from dataclasses import dataclass
 from ec2ddp.core.codec import decode, encode
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard, require_space
-from ec2ddp.core.files.documents import Format, read_listing, write_text
-from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, list_files, total_size
+from ec2ddp.core.files.documents import Format, write_text
+from ec2ddp.core.files.listing import PARTIAL, Entry, Listing, total_size
+from ec2ddp.core.files.trees import Tree
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN, Plan
 from ec2ddp.core.run.roster import Endpoint, StoreAt
+from ec2ddp.core.store import pool
 from ec2ddp.core.store.connect import open_store
-from ec2ddp.core.store.folder import LocalFolder
-from ec2ddp.core.store.pool import get_from_pool, missing_from_pool, put_in_pool
-from ec2ddp.core.store.protocol import Store, copy_key, read_document
+from ec2ddp.core.store.protocol import POOL, Store, copy_key, read_document
 from ec2ddp.errors import DamagedError
-from ec2ddp.node.runs import records
+from ec2ddp.node.runs import records, run_code
 from ec2ddp.node.runs.records import STATE
 from ec2ddp.node.saves import blobs
 from ec2ddp.node.saves.manifests import Chunk, File, as_listing
 
-# The record of a run counts the copies of its first two nodes: one of them outlives the other.
-_WITNESSES = ("node0", "node1")
 _RECORDS = ("state.json", "plan.json")
 
 
@@ -104,29 +102,16 @@ def stored_run(store: Store, node: str, run_id: str) -> RunInfo | None:
         return RunInfo(run_id, run_id, "", "interrupted", 0, 0, 0, exit_code=1, reason=str(damage))
     if not (plan and state):
         return None
-    return decode(RunInfo, {**vars(plan.about), "ended": state.get("stored", state.get("started")), **state})
+    return decode(
+        RunInfo, {**vars(plan.about), "ended": state.get("copied") or state.get("started"), **state}
+    )
 
 
-def stored_runs(store: Store) -> list[RunInfo]:
-    from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and runners do not need it.
-
-    places = [(node, run_id) for node in _WITNESSES for run_id in store.children(f"mirror/{node}/runs")]
-    with ThreadPoolExecutor(8) as pool:
-        return [run for run in pool.map(lambda place: stored_run(store, *place), places) if run]
-
-
-def list_stored_runs(caller: Caller) -> list[RunInfo]:
-    return stored_runs(LocalFolder(caller.root.path))
-
-
-def store_record(store: Store, paths: RunPaths, plan: Plan, is_complete: bool = False) -> bool:
-    """Store the plan and the state, and return whether the run is over."""
-    key, state = copy_key(plan.part, paths.id), records.read_state(paths)
-    is_short = state.get("ended") and not is_complete
-    problem = f"{plan.node}: the last copy of its outputs has not been finished." if is_short else None
+def store_record(store: Store, paths: RunPaths, plan: Plan, **changes: object) -> None:
+    """Store the plan, and the state as it will be with these changes."""
+    key, state = copy_key(plan.part, paths.id), {**records.read_state(paths), **changes}
     store.write(f"{key}/plan.json", PLAN.dumps(plan))
-    store.write(f"{key}/state.json", STATE.dumps({**state, "stored": time.time(), "store_problem": problem}))
-    return bool(state.get("ended"))
+    store.write(f"{key}/state.json", STATE.dumps({**state, "copied": time.time()}))
 
 
 def store_code(store: Store, paths: RunPaths, plan: Plan) -> None:
@@ -135,21 +120,25 @@ def store_code(store: Store, paths: RunPaths, plan: Plan) -> None:
     with locks.acquire(f"{paths.folder}/code.lock", math.inf) or contextlib.nullcontext():
         if store.read(f"{key}/code.json"):
             return
-        deployed = read_listing(paths.deployed)
-        intact = {
-            name: entry for name, entry in list_files(paths.work).items() if deployed.get(name) == entry
-        }
-        put_in_pool(store, missing_from_pool(store, intact), paths.work)
+        code = run_code.tree_of(paths)[0]
+        pool.send_tree(paths.root.common, store, plan.about.group, code)
         store_record(store, paths, plan)
-        store.write(f"{key}/code.json", encode(deployed))
+        store.write(f"{key}/code.json", encode(pool.tree_path(code)))
 
 
-def store_waiting(store: Store, plan: Plan, code_key: str) -> None:
-    """Store a run that has not started. Its code is in the pool, listed under `code_key`."""
+def store_waiting(store: Store, plan: Plan) -> None:
+    """Store a run that has not started. Its code is in the pool."""
     key = copy_key(plan.part, plan.about.id)
-    store.write(f"{key}/code.json", encode(code_key))
+    store.write(f"{key}/code.json", encode(pool.tree_path(str(plan.job.code))))
     store.write(f"{key}/plan.json", PLAN.dumps(plan))
-    store.write(f"{key}/state.json", STATE.dumps({"state": "queued", "stored": time.time()}))
+    store.write(f"{key}/state.json", STATE.dumps({"state": "queued", "copied": time.time()}))
+
+
+def stored_code(store: Store, run_id: str) -> Tree | None:
+    """A run's code in a store. The record names its tree, or in the releases could be the listing itself."""
+    if (text := store.read(key := f"{copy_key('node0', run_id)}/code.json")) is None:
+        return None
+    return pool.read_tree(store, json.loads(text)) if text.startswith('"') else pool.parse_tree(text, key)
 
 
 def restore_run(caller: Caller, at: StoreAt | None, lent: Endpoint | None, node: str, run_id: str) -> None:
@@ -166,12 +155,10 @@ def restore_run(caller: Caller, at: StoreAt | None, lent: Endpoint | None, node:
     os.makedirs(paths.work, exist_ok=True)
     store.get(copy_key(node, run_id), listing, paths.folder)
     get_log(store, node, run_id, paths.log)
-    if code := store.read(f"{copy_key(node, run_id)}/code.json"):
-        if isinstance(key := json.loads(code), str):  # The runs of a sweep share one listing.
-            code = store.read(key) or "{}"
-        deployed, present = decode(Listing, json.loads(code)), list_files(paths.work)
-        get_from_pool(store, {name: deployed[name] for name in deployed.keys() - present.keys()}, paths.work)
-        write_text(paths.deployed, code)
+    if node == "node0" and (tree := stored_code(store, run_id)) is not None:
+        lacking = run_code.expect(paths, run_id, tree)
+        store.get(POOL, lacking, f"{paths.root.common}/{POOL}")
+        run_code.lay_out(paths, tree)
     for name in _RECORDS:  # Last, because a run that has them counts as restored.
         if text := store.read(f"{copy_key(node, run_id)}/{name}"):
             write_text(f"{paths.folder}/{name}", text)

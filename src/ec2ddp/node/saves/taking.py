@@ -113,9 +113,8 @@ class SaveBuilder:
     def _is_wanted(self, file: Changed, state: set[str], is_last: bool) -> bool:
         if file.is_gone or file.name in state:
             return not file.is_gone
-        if is_last:  # With no other disk to send them to, outputs are fetched from where they lie.
-            is_elsewhere = file.name.startswith("/") or is_within(file.name, self.last.path)
-            return is_elsewhere or bool(self._ledger.links.store_for_saves())
+        if is_last:
+            return True
         if file.name.startswith(ASIDE):  # A copy of those can wait, and a checkpoint cannot.
             return not state
         return file.is_log or file.is_complete is not False or not (file.is_open or self._seen.bar.has_failed)

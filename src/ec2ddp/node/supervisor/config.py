@@ -43,6 +43,8 @@ class QueuePaths:
         self.warned = f"{folder}/warned.json"
         # On an unattended cluster, the command that runs a supervisor which can replace nodes.
         self.program = f"{folder}/program.json"
+        # The newest format of a run's state that it reads. The releases left no such file.
+        self.program_reads = f"{folder}/program-reads.json"
         self.listener, self.listener_alive = f"{folder}/post.json", f"{folder}/post.lock"
         # While it is held the guard counts the cluster as busy.
         self.busy = root.storing_lock("queue")

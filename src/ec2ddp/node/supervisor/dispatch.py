@@ -6,11 +6,12 @@ import time
 from dataclasses import replace
 from typing import Iterator, Mapping, Sequence
 
+from ec2ddp.core import parallel
 from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.info import RunInfo, summary
-from ec2ddp.core.run.job import REGISTRY_LOGIN, ResolvedJob
+from ec2ddp.core.run.job import CREDENTIALS, REGISTRY_LOGIN, ResolvedJob
 from ec2ddp.core.run.outcomes import Gap
-from ec2ddp.core.run.queue import Ticket
+from ec2ddp.core.run.queue import QueueView, Ticket
 from ec2ddp.errors import Ec2ddpError, NodeError
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import give_up_on
@@ -18,7 +19,7 @@ from ec2ddp.node.attempts import AttemptChanges, next_attempt
 from ec2ddp.node.notify import Notifier
 from ec2ddp.node.supervisor.node_poll import NodePoll
 from ec2ddp.node.supervisor.replacement import Replacement
-from ec2ddp.node.supervisor.tickets import Stage, Tickets
+from ec2ddp.node.supervisor.tickets import LIVE, Stage, Tickets
 
 MAX_FAILED_STARTS = 5
 # A run that ended longer ago than this was waiting for a person, and that time is not counted as lost.
@@ -37,6 +38,8 @@ class Dispatcher:
         self._tickets, self._poll, self._replacement = tickets, poll, replacement
         self._notifier, self._secrets = notifier, secrets
         self.deadline: int | None = None
+        # Whether a run waits for the end of one before it.
+        self.is_following = False
 
     def update(self, ticket: Ticket) -> None:
         """Find out what has become of a run that has its nodes."""
@@ -68,6 +71,10 @@ class Dispatcher:
         action = lifecycle.what_next(run)
         if action == "finish":
             self._notifier.announce(summary(run), ticket)
+            if run.state == "succeeded":  # Now, for the nodes that know it may be gone by their turn.
+                for later in (one for one in self._tickets.each("waiting") if run.id in one.after):
+                    left = [other for other in later.after if other != run.id]
+                    self._tickets.move(later, "waiting", "waiting", replace(later, after=left))
             self._tickets.move(ticket, "taken", None)
         elif action == "give_up":
             self._fail(replace(ticket, about=run), lifecycle.why_given_up(run))
@@ -100,10 +107,12 @@ class Dispatcher:
         others, unfit = {ticket.id: ticket for ticket in taken}, self._replacement.unfit()
         usable = {name: one.going for name, one in self._poll.answers.items() if name not in unfit}
         going = {node.name: usable.get(node.name) for node in self._poll.roster.nodes}
+        self.is_following = False
         for stage, ticket in self._due(taken):
             if not self.has_secrets(ticket):
                 continue
-            if ticket.origin and self._tickets.find(ticket.origin, "waiting", "taken"):
+            if not self._may_follow(ticket, stage):
+                self.is_following = True
                 continue
             if ticket.about.nodes > len(going) or (
                 ticket.is_pinned and set(ticket.about.node_names) - set(going)
@@ -125,6 +134,42 @@ class Dispatcher:
         yield from (("taken", ticket) for ticket in taken if not ticket.is_begun)
         yield from (("waiting", ticket) for ticket in self._tickets.each("waiting"))
 
+    def _may_follow(self, ticket: Ticket, stage: Stage) -> bool:
+        """Whether the runs before it have succeeded. If one never will, this one is ended."""
+        if ticket.origin and self._tickets.find(ticket.origin, *LIVE):
+            return False
+        answers = self._poll.answers
+        for run_id in ticket.after:
+            if self._tickets.find(run_id, *LIVE) or any(run_id in one.going for one in answers.values()):
+                return False
+            if not (earlier := self._ended(run_id)):
+                is_in_doubt = len(answers) < len(self._poll.roster.nodes)  # A silent node may know it.
+            elif (turn := lifecycle.turn_after(earlier)) == "go":
+                continue
+            else:
+                is_storing = earlier.cause == "store" and any(one.is_busy for one in answers.values())
+                is_in_doubt = turn == "wait" or is_storing
+            if not is_in_doubt:
+                self._fail(
+                    ticket, lifecycle.why_not_started(run_id, earlier.state if earlier else None), stage
+                )
+            return False
+        return True
+
+    def _ended(self, run_id: str) -> RunInfo | None:
+        """A run that is neither in the queue nor going, as the nodes and the queue remember it."""
+        client, ticket = self._poll.client, self._tickets.find(run_id, "ended")
+        found = parallel.attempt_each(
+            lambda name: client.call(name, run_calls.describe_run, run_id), self._poll.answers
+        )
+        known = lifecycle.reconcile_all(one for one in found if isinstance(one, RunInfo))
+        return next(
+            iter(
+                lifecycle.with_queue(known, QueueView([], [ticket.about] if ticket else [], None), True, True)
+            ),
+            None,
+        )
+
     def _begin(self, ticket: Ticket) -> Ticket | None:
         client, secrets = self._poll.client, self._secrets.get(ticket.group, {})
         if gap := ticket.gap:
@@ -135,7 +180,11 @@ class Dispatcher:
         def values(job: ResolvedJob) -> dict[str, str]:
             if not self._tickets.find(ticket.id, "taken") or set(job.secret) - set(secrets):
                 raise NodeError("it has been taken out of the queue, or its secrets are lost.")
-            return {name: value for name, value in secrets.items() if name in (*job.secret, REGISTRY_LOGIN)}
+            return {
+                name: value
+                for name, value in secrets.items()
+                if name in (*job.secret, REGISTRY_LOGIN, CREDENTIALS)
+            }
 
         try:
             run, offsets = next_attempt(
@@ -170,6 +219,7 @@ class Dispatcher:
             instances=instances,
             deadline=self.deadline,
             args=None,
+            after=[],
             doomed=[],
             failed_starts=0,
         )

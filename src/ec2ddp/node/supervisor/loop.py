@@ -14,16 +14,19 @@ from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import Document, read_cache, write_json
 from ec2ddp.core.paths import Root
+from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.queue import SupervisorStatus, Ticket
 from ec2ddp.errors import HostError, NodeError
 from ec2ddp.node.agent.limits import end_limits, power_off
+from ec2ddp.node.agent.run_calls import list_runs
 from ec2ddp.node.notify import Notifier
+from ec2ddp.node.supervisor import spare_queue
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.dispatch import Dispatcher
 from ec2ddp.node.supervisor.listener import close_listener
 from ec2ddp.node.supervisor.node_poll import NodePoll
 from ec2ddp.node.supervisor.replacement import CloudAccess, Replacement
-from ec2ddp.node.supervisor.tickets import Tickets
+from ec2ddp.node.supervisor.tickets import LIVE, Tickets
 
 _ENDINGS = {
     "stop": "stops. Its disks bill until `ec2ddp down`.",
@@ -48,6 +51,7 @@ class Supervisor:
             self._tickets, self._poll, self._replacement, self._notifier, inbox.secrets
         )
         self._busy: IO[str] | None = None
+        self._spare: tuple[str | None, list[str]] | None = None
         self._worked_at = self._wanted_at = time.monotonic()
 
     def run(self, leave: Callable[[], None]) -> None:
@@ -95,6 +99,7 @@ class Supervisor:
         )
         replacement.update(not ended and (is_wanted or is_hit))
         self._warn_of_deadline(taken)
+        self._keep_spare()
         return self._publish(is_wanted, ended)
 
     def _publish(self, is_wanted: bool, ended: bool) -> bool:
@@ -113,7 +118,7 @@ class Supervisor:
         )
         taken = list(self._tickets.each("taken"))
         has_runs = any(ticket.is_begun or self._dispatcher.has_secrets(ticket) for ticket in taken)
-        can_go_on = is_wanted or has_runs or not self._tickets
+        can_go_on = is_wanted or has_runs or self._dispatcher.is_following or not self._tickets
         is_stuck = not is_active and (
             ended or replacement.has_failed or not can_go_on or now - self._worked_at > REST_AFTER_S
         )
@@ -149,6 +154,22 @@ class Supervisor:
                 f"{ends}, with {runs} unfinished. `ec2ddp extend` gives it more.", told[0]
             )
 
+    def _keep_spare(self) -> None:
+        """Have a node keep a copy of the queue, which would otherwise end with the bastion."""
+        roster, client = self._poll.roster, self._poll.client
+        node = next((node for node in roster.nodes if node.name in self._poll.answers), None)
+        if not (node and roster.store and node.way == "ssh"):
+            return
+        ids = sorted({*self._tickets.names("waiting"), *self._tickets.names("taken")})
+        if self._spare != (node.id, ids):
+            with contextlib.suppress(HostError):
+                lacking = set(client.call(node.name, spare_queue.keep_only, ids))
+                if tickets := [
+                    one for stage in LIVE if lacking for one in self._tickets.each(stage) if one.id in lacking
+                ]:
+                    client.call(node.name, spare_queue.add, roster.store, tickets)
+                self._spare = (node.id, ids)
+
     def _is_done(self) -> bool:
         holds = glob.glob(f"{glob.escape(self._paths.holds)}/*")
         discard(*(path for path in holds if not locks.is_held(path)))
@@ -170,7 +191,15 @@ class Supervisor:
     def _finish(self, leave: Callable[[], None]) -> None:
         """Wind up. The caller locks the queue, so that no run is added to a cluster that goes."""
         client, how = self._poll.client, self._config.when_done
+        self._keep_spare()
         if how:
+            listed = parallel.attempt_each(lambda name: client.call(name, list_runs), self._poll.answers)
+            runs = lifecycle.reconcile_all(run for part in listed if isinstance(part, list) for run in part)
+            if unstored := next((run for run in runs if run.store_problem), None):
+                how = "stop"  # The disks of on-demand nodes outlast that.
+                self._notifier.announce(
+                    f"Run {unstored.id} is not all in the store. {unstored.store_problem}", None
+                )
             self._notifier.announce(f"The queue is done, so the cluster {_ENDINGS[how]}", None)
             self._notifier.finish()
         posts = [name for name in self._poll.answers if client.roster.member(name).post]

@@ -19,6 +19,7 @@ from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.client import stand_in
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.rpc.wire import Hello, dial
+from ec2ddp.core.run import variables
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.core.run.queue import QueueView, SupervisorStatus, Ticket
@@ -26,11 +27,11 @@ from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent.ssh_access import write_store_gate
+from ec2ddp.node.runs.records import STATE
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
-from ec2ddp.node.supervisor.tickets import Stage, Tickets
+from ec2ddp.node.supervisor.tickets import LIVE, Tickets
 
 START_WAIT_S = 30
-_LIVE: tuple[Stage, ...] = ("waiting", "taken")
 # The locks that this agent holds for its command.
 _held: dict[str, IO[str]] = {}
 
@@ -57,6 +58,7 @@ def take_turn(caller: Caller, wait_s: float) -> bool:
 def adopt_program(caller: Caller, program: list[str]) -> None:
     """Set the command with which supervisors are started from now on."""
     write_json(QueuePaths(caller.root).program, program)
+    write_json(QueuePaths(caller.root).program_reads, STATE.version)
 
 
 def has_work(caller: Caller) -> bool:
@@ -74,14 +76,32 @@ def end_if_outdated(caller: Caller) -> Literal["absent", "current", "outdated"]:
     root, paths = caller.root, QueuePaths(caller.root)
     if (script := LocalFolder(root.queue).read("start")) in (None, _start_script(root)):
         return "current" if script else "absent"
-    status = _status(root) if locks.is_held(paths.alive) else None
-    if status and any(one.group in status.groups for stage in _LIVE for one in Tickets(root).each(stage)):
+    if _holds_secrets(root):
         return "outdated"
     dismiss(caller)
     if locks.is_held(paths.alive):
         write_text(paths.start, str(script))
         raise NodeError("the supervisor is busy, and could not be brought up to date. Try again.")
     return "absent"
+
+
+def _holds_secrets(root: Root) -> bool:
+    status = _status(root) if locks.is_held(QueuePaths(root).alive) else None
+    return bool(
+        status and any(one.group in status.groups for stage in LIVE for one in Tickets(root).each(stage))
+    )
+
+
+def require_current(caller: Caller) -> None:
+    """Refuse new runs for a supervisor of an earlier version that has to stay, as it could not read them."""
+    root, paths = caller.root, QueuePaths(caller.root)
+    if os.path.exists(paths.program) and read_cache(paths.program_reads, int) != STATE.version:
+        raise NodeError("its supervisor is of an earlier ec2ddp. `ec2ddp up` renews it, and disturbs no run.")
+    if LocalFolder(root.queue).read("start") not in (None, _start_script(root)) and _holds_secrets(root):
+        raise NodeError(
+            "its supervisor is of an earlier ec2ddp, and holds secrets of unfinished runs. "
+            "Let those finish, or stop them, before you queue another."
+        )
 
 
 def configure(caller: Caller, config: SupervisorConfig) -> None:
@@ -95,11 +115,11 @@ def configure(caller: Caller, config: SupervisorConfig) -> None:
     _inbox(root).poke()
 
 
-def file_runs(caller: Caller, plans: list[Plan], code_key: str) -> None:
+def file_runs(caller: Caller, plans: list[Plan]) -> None:
     from ec2ddp.node.saves.stored_copy import store_waiting
 
     for plan in plans:
-        store_waiting(LocalFolder(caller.root.path), plan, code_key)
+        store_waiting(LocalFolder(caller.root.path), plan)
 
 
 def hand_over(
@@ -110,9 +130,9 @@ def hand_over(
     if secrets and is_running:  # First, or it would pass these runs over.
         _inbox(caller.root).keep(new[0].group, secrets)
     with tickets.locked():
-        number, there = tickets.last_number(), {stage: tickets.names(stage) for stage in _LIVE}
+        number, there = tickets.last_number(), {stage: tickets.names(stage) for stage in LIVE}
         for ticket in new:
-            stage = next((stage for stage in _LIVE if ticket.id in there[stage]), None)
+            stage = next((stage for stage in LIVE if ticket.id in there[stage]), None)
             if stage and (old := tickets.find(ticket.id, stage)):
                 tickets.put(stage, _renewed(old, ticket))
             else:
@@ -129,8 +149,26 @@ def _renewed(old: Ticket, new: Ticket) -> Ticket:
     """The ticket after a person's `resume`, with whatever held it back cleared."""
     about, args = replace(old.about, barren=0, unexplained=0), old.args if new.args is None else new.args
     return replace(
-        old, about=about, group=new.group, args=args, stopped_by=None, failed_starts=0, gap=None, doomed=[]
+        old,
+        about=about,
+        after=new.after,
+        group=new.group,
+        args=args,
+        stopped_by=None,
+        failed_starts=0,
+        gap=None,
+        doomed=[],
     )
+
+
+def take_back(caller: Caller, spare: list[Ticket], begun: list[str]) -> None:
+    """Fill a new door's queue. The supervisor finds out on the nodes how those that have `begun` stand."""
+    with (tickets := Tickets(caller.root)).locked():
+        for ticket in spare:
+            has_begun = ticket.id in begun
+            tickets.put(
+                "taken" if has_begun else "waiting", replace(ticket, after=[]) if has_begun else ticket
+            )
 
 
 def withdraw(caller: Caller, ids: list[str]) -> list[RunInfo]:
@@ -138,7 +176,7 @@ def withdraw(caller: Caller, ids: list[str]) -> list[RunInfo]:
     tickets, wanted = Tickets(caller.root), set(ids)
     ended = [
         tickets.end(ticket, stage, "stopped", "it was stopped on request")
-        for stage in _LIVE
+        for stage in LIVE
         for ticket in tickets.each(stage)
         if ticket.id in wanted
     ]
@@ -153,14 +191,14 @@ def read_queue(caller: Caller) -> QueueView:
         return QueueView([], [], None)
     tickets = Tickets(caller.root)
     # In the order in which a ticket moves, so that none is missed.
-    live = {ticket.id: ticket for stage in _LIVE for ticket in tickets.each(stage)}
+    live = {ticket.id: ticket for stage in LIVE for ticket in tickets.each(stage)}
     ended = [ticket.about for ticket in tickets.each("ended")]
     return QueueView(list(live.values()), ended, _status(caller.root) if live else None)
 
 
 def look_up(caller: Caller, run: str) -> QueueView:
     """Find a run's ticket, and while there is one take a `hold` for the waiting command."""
-    if not (ticket := Tickets(caller.root).find(run, *_LIVE)):
+    if not (ticket := Tickets(caller.root).find(run, *LIVE)):
         return QueueView([], [], None)
     if _hold_of(caller.root) not in _held:
         hold(caller, True)
@@ -197,6 +235,9 @@ def _inbox(root: Root) -> Inbox:
         elif started and started.poll():
             break
         elif not started or started.returncode == 0:
-            started = entry.detach(["sh", paths.start])
+            # It outlives this command, whose credentials must not reach other runs.
+            started = entry.detach(
+                ["sh", paths.start], {n: v for n, v in os.environ.items() if not variables.is_credential(n)}
+            )
         time.sleep(0.02)
     raise NodeError(f"the supervisor does not start. {paths.log} says why.")

@@ -20,6 +20,7 @@ from ec2ddp.errors import DamagedError, NodeError
 LOCK_WAIT_S = 120
 # A run that is `taken` has its nodes. `ended` is for those whose end no node knows.
 Stage = Literal["waiting", "taken", "ended"]
+LIVE: tuple[Stage, ...] = ("waiting", "taken")
 
 
 TICKET = Format(Ticket, "`ec2ddp stop RUN` takes it out of the queue.")

@@ -35,6 +35,7 @@ from ec2ddp.model.units import count, format_time
 from ec2ddp.node.agent.limits import last_power_off
 from ec2ddp.node.runner.uploader import copy_again
 from ec2ddp.remote.session import Session
+from ec2ddp.runs import queueing
 from ec2ddp.runs.pushing import restore_new_nodes
 from ec2ddp.runs.storing import equip, store_at
 
@@ -90,6 +91,7 @@ class Ec2Change:
                 restore_new_nodes(session, self._console)
                 if p.bastion_image:
                     session.each(session.cluster.nodes, lambda node: session.call(node, copy_again))
+                    queueing.take_back(session, self._console)
         return session.cluster
 
     def _remember(self, running: list[Instance]) -> Cluster:

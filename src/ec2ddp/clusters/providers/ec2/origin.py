@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ec2ddp import state
 from ec2ddp.clusters.providers import cluster_file
-from ec2ddp.core.files.documents import Format
+from ec2ddp.core.files.documents import Format, write_text
 from ec2ddp.errors import DamagedError
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def recall(name: str) -> tuple[Origin, DamagedError | None]:
 def save(aws: "Aws", label: "Label") -> None:
     state.adopted_mark(label.name).unlink(missing_ok=True)
     state.last_store(label.name).unlink(missing_ok=True)
+    write_text(state.caller(label.name), aws.caller[1])
     _ORIGIN.write(state.origin_file(label.name), Origin(aws.caller[0], aws.region, label.owner, aws.profile))
 
 

@@ -14,7 +14,7 @@ from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.model.cluster import Host
-from ec2ddp.node.environment.data_index import note_pushed
+from ec2ddp.node.runs.pushed_data import note_pushed
 from ec2ddp.node.supervisor.node_poll import NodeStatus, node_status
 from ec2ddp.remote.session import Session
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from tests.benchmarks import (
     bare_up,
     launcher_environments,
+    launcher_inputs,
     launcher_large,
     launcher_recovery,
     launcher_regions,
@@ -245,6 +246,8 @@ GROUPS = {
     "held-up": launcher_saves.held_up,
     "growing-log": launcher_saves.growing_log,
     "saving": launcher_saves.saving_throughput,
+    "same-data": launcher_inputs.same_data,
+    "many-runs": launcher_inputs.many_runs,
     "recovery": launcher_recovery.recovery,
     "goodput": launcher_recovery.goodput,
     "long-queue": launcher_recovery.long_queue,

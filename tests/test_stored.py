@@ -183,8 +183,8 @@ def test_a_run_on_a_node(tmp_path):
     assert "/home/ana/project" not in repr(plan.job)
 
 
-def test_a_copy_in_the_store():
-    store = LocalFolder(str(SECOND / "bucket"))
+def test_a_copy_in_the_store(tmp_path):
+    store = LocalFolder(str(shutil.copytree(SECOND / "bucket", tmp_path / "bucket")))
     [run] = run_index.stored_runs(store)
     assert (run.state, run.saves, run.store_problem) == ("failed", 1, None)
     assert stored_copy.stored_files(store, "node0", run.id).keys() == {"log", "work/metrics.jsonl"}

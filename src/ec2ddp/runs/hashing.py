@@ -1,6 +1,7 @@
 """Turns files on this machine into a tree. Each is hashed once, and again only after it has been touched."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import stat
@@ -27,8 +28,13 @@ Statuses = dict[str, os.stat_result]
 @dataclass(frozen=True)
 class LocalTree:
     top: str
-    files: Tree
     key: str
+    # Listing many files takes time, and a store that has the key needs no list.
+    list_files: Callable[[], Tree]
+
+    @functools.cached_property
+    def files(self) -> Tree:
+        return self.list_files()
 
     @property
     def size(self) -> int:
@@ -40,10 +46,7 @@ class LocalTree:
 
 def hash_files(top: str, statuses: Statuses, on_bytes: Callable[[int], object] = int) -> dict[str, str]:
     """Each regular file's SHA-256. No program can set a file's time of change, so that tells an edit."""
-    cache, now = (
-        state.home() / "hashes" / f"{hashlib.sha256(os.fsencode(top)).hexdigest()[:16]}.json",
-        time.time_ns(),
-    )
+    cache, now = _cache_of(top), time.time_ns()
     known: Any = read_cache(cache, dict[str, Any]) or {}
     marks = {
         name: f"{one.st_size} {one.st_mtime_ns} {one.st_ctime_ns} {one.st_ino} "
@@ -74,11 +77,30 @@ def _is_settled(changed_ns: int, now_ns: int) -> bool:
 
 
 def hash_data(source: Path, console: Console) -> LocalTree:
-    statuses = list_data(top := os.path.realpath(source))
-    progress = Progress(console, f"Reading {source}", sum(one.st_size for one in statuses.values()))
-    hashes = hash_files(top, statuses, progress.advance)
-    files = {name: as_data(one.st_size, one.st_mode, hashes[name]) for name, one in statuses.items()}
-    return LocalTree(top, files, key_of(files))
+    now, statuses = time.time_ns(), list_data(top := os.path.realpath(source))
+
+    @functools.cache
+    def files() -> Tree:
+        progress = Progress(console, f"Reading {source}", sum(one.st_size for one in statuses.values()))
+        hashes = hash_files(top, statuses, progress.advance)
+        return {name: as_data(one.st_size, one.st_mode, hashes[name]) for name, one in statuses.items()}
+
+    marks = "\0".join(
+        f"{name}\0{one.st_ino} {one.st_size} {one.st_mtime_ns} {one.st_ctime_ns}"
+        for name, one in statuses.items()
+    )
+    mark, memory = hashlib.sha256(os.fsencode(marks)).hexdigest(), _cache_of(top).with_suffix(".key")
+    if key := (read_cache(memory, dict[str, str]) or {}).get(mark):
+        return LocalTree(top, key, files)
+    key = key_of(files())
+    with contextlib.suppress(OSError):
+        if all(_is_settled(one.st_ctime_ns, now) for one in statuses.values()):
+            write_json(memory, {mark: key})
+    return LocalTree(top, key, files)
+
+
+def _cache_of(top: str) -> Path:
+    return state.home() / "hashes" / f"{hashlib.sha256(os.fsencode(top)).hexdigest()[:16]}.json"
 
 
 def list_data(top: str) -> Statuses:

@@ -47,7 +47,7 @@ class Project:
             else Content(*entry, link=os.readlink(f"{top}/{name}"))
             for name, entry in self.files.items()
         }
-        return LocalTree(top, files, key_of(files))
+        return LocalTree(top, key_of(files), lambda: files)
 
     @property
     def size(self) -> int:

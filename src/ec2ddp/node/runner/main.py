@@ -104,7 +104,7 @@ class Runner:
                 steps.logbook.note(
                     f"warning: fetch what it wrote into its data before a stop. {explain(error)}"
                 )
-        if steps.data:
+        if steps.data and not steps.keeper.has_left_data_alone:
             with contextlib.suppress(OSError, Ec2ddpError):
                 steps.data.check_pool()
         return self._record_end(outcome)

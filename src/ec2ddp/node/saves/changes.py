@@ -53,6 +53,8 @@ class Changes:
         self._assumed: Listing = {}
         self._looked_at, self._was_wrong = 0.0, False
         self._rewritten: set[str] = set()
+        # Known once the run's last look has been taken.
+        self.has_left_data_alone = False
 
     def notice(self, event: Event) -> None:
         self._scanner.notice(event)
@@ -80,7 +82,9 @@ class Changes:
         for name in self._renames.apply(listing, moves, step_of, bool(moment)):
             self.saved.pop(name, None)
         if moment == "last":
-            listing.update({**outputs.written_through_links(places.paths), **self._scanner.named_outputs()})
+            in_data = outputs.written_through_links(places.paths)
+            self.has_left_data_alone = not in_data
+            listing.update({**in_data, **self._scanner.named_outputs()})
         files = self._watcher.look(listing, open_files, step_of, moment == "step")
         self.looked = {file.name: file for file in files}
         self._rewritten.update(self.looked.keys() & self.saved.keys())

@@ -289,6 +289,10 @@ class Keeper:
         self.probes.is_frozen = True
         self.probes.set_bar(0)
 
+    @property
+    def has_left_data_alone(self) -> bool:
+        return self._changes.has_left_data_alone
+
     def finish(self, succeeded: bool) -> None:
         """Leave a whole --checkpoint among the outputs. Those of a run that succeeded are never touched."""
         self.node_store.abandon()

@@ -91,8 +91,6 @@ def written_through_links(paths: RunPaths) -> Listing:
     start_ns, end_ns = (int((state.get(key) or 1e11) * 1e9) for key in ("linked", "ended"))
     for name in read_listing(paths.inputs):
         if os.path.islink(path := os.path.join(paths.work, name)):
-            inside = named_from_work(paths, os.path.dirname(path), list_path(path))
-            found.update(
-                {inner: entry for inner, entry in inside.items() if start_ns < entry.modified_ns <= end_ns}
-            )
+            inside = {n: e for n, e in list_path(path).items() if start_ns < e.modified_ns <= end_ns}
+            found.update(named_from_work(paths, os.path.dirname(path), inside))
     return found

@@ -5,22 +5,12 @@ import os
 import re
 import shutil
 
-import pytest
-
 from tests.lab.ec2.clusters import launches, lose_local_state, status, up
-from tests.lab.ec2.policy import ADMIN
 from tests.lab.harness import wait_until
-from tests.reading import assert_refused, copy_jobs
+from tests.reading import assert_refused
 
 STORE = ["--store", "s3://ec2ddp-team/nights"]
 EXACT = ["exact.py", "--launcher", "direct", "--checkpoint", "ckpt"]
-
-
-@pytest.fixture
-def account(lab):
-    lab.ec2ddp("account", "init", "--bucket", "ec2ddp-team", "--yes", env=ADMIN)
-    copy_jobs(lab.home)
-    return lab
 
 
 def test_a_run_goes_on_from_another_laptop_with_no_cluster(account):

@@ -2,24 +2,14 @@
 
 import json
 
-import pytest
-
 from tests.lab.ec2.clusters import status, up
-from tests.lab.ec2.policy import ADMIN
 from tests.lab.harness import wait_until
-from tests.reading import assert_refused, copy_jobs, seen_by_reads, write_files
+from tests.reading import assert_refused, seen_by_reads, write_files
 
 STORE = ["--store", "s3://ec2ddp-team/nights"]
 READS = ["reads.py", "--launcher", "direct"]
 LARGE = [*READS, "--env", "THEN=open('model.bin', 'wb').write(os.urandom(50_000_000))"]
 ROOT = "/home/ubuntu/ec2ddp"
-
-
-@pytest.fixture
-def account(lab):
-    lab.ec2ddp("account", "init", "--bucket", "ec2ddp-team", "--yes", env=ADMIN)
-    copy_jobs(lab.home)
-    return lab
 
 
 def fill(bastion):

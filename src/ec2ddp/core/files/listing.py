@@ -56,6 +56,11 @@ def list_path(path: str) -> Listing:
     return {f"{name}/{inner}": entry for inner, entry in list_files(path).items()}
 
 
+def list_within(top: str) -> Listing:
+    """A folder's files, or a single file under the name that it has in a tree, which is empty."""
+    return {"": signature(os.lstat(top))} if os.path.isfile(top) else list_files(top)
+
+
 def changed(new: Listing, old: Listing) -> Listing:
     return {name: entry for name, entry in new.items() if old.get(name) != entry}
 

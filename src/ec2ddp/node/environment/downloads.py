@@ -17,8 +17,7 @@ from ec2ddp.core.files.listing import (
     CHUNK_BYTES,
     PARTIAL,
     checksums,
-    list_files,
-    signature,
+    list_within,
 )
 from ec2ddp.core.files.trees import UNTOUCHED_NS, Content, as_data, key_of
 from ec2ddp.core.store import pool
@@ -51,7 +50,7 @@ def download(url: str, home: str, user: str, env: dict[str, str], run: RunComman
 
 def take_in(path: str, home: str, user: str) -> str:
     """Move a file, or a folder's files, into the pool in `home`. Returns their tree's key."""
-    listing = {"": signature(os.stat(path))} if os.path.isfile(path) else list_files(path)
+    listing = list_within(path)
     sources = {name: f"{path}/{name}".rstrip("/") for name in listing}
     links = {name: os.readlink(source) for name, source in sources.items() if os.path.islink(source)}
     files = [name for name in listing if name not in links]

@@ -13,7 +13,7 @@ from typing import Dict
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard, inside, require_space, stamp
 from ec2ddp.core.files.documents import read_cache, write_json
-from ec2ddp.core.files.listing import PARTIAL, Listing, checksum, list_files, signature
+from ec2ddp.core.files.listing import PARTIAL, Listing, checksum, list_within
 from ec2ddp.core.files.trees import UNTOUCHED_NS, Content, Tree
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
@@ -34,7 +34,7 @@ def claim(home: str, paths: RunPaths, plan: Plan, destination: str, key: str, tr
         if not (is_ready or locks.is_held(os.path.realpath(lock))):
             os.unlink(lock)  # One that its run has written to stays with that run, whose outputs it holds.
             other = lock[: -len(".lock")]
-            present = _listing(f"{other}/{destination}")
+            present = list_within(f"{other}/{destination}")
             if (
                 is_ready := os.path.isdir(other)
                 and present.keys() == tree.keys()
@@ -62,14 +62,14 @@ def place(home: str, paths: RunPaths, destination: str, key: str, tree: Tree) ->
         )
     write_json(record, {**users, paths.lock: key})
     is_pushed = destination in read_index(paths.root)
-    untouched = [n for n, entry in _listing(path).items() if entry.modified_ns == UNTOUCHED_NS]
+    untouched = [n for n, entry in list_within(path).items() if entry.modified_ns == UNTOUCHED_NS]
     before = read_cache(f"{record}.files", Dict[str, str]) or {}
     outdated = [
         name for name in untouched if name in before and (name not in tree or tree[name].blob != before[name])
     ]
     discard(*(_path(path, name) for name in outdated))
     wanted = dict(tree)
-    for name, entry in _listing(path).items():
+    for name, entry in list_within(path).items():
         is_ours = name in before or is_pushed or entry.modified_ns == UNTOUCHED_NS
         if name in tree and not (name in before and entry.modified_ns == UNTOUCHED_NS):
             if checksum(_path(path, name)) == tree[name].blob:
@@ -88,17 +88,13 @@ def _path(top: str, name: str) -> str:
     return inside(top, name) if name else top
 
 
-def _listing(top: str) -> Listing:
-    return {"": signature(os.lstat(top))} if os.path.isfile(top) else list_files(top)
-
-
 def _stale(present: Listing, tree: Tree) -> list[str]:
     return [name for name, file in tree.items() if present.get(name, ())[:2] != file[:2]]
 
 
 def _lay_out(home: str, tree: Tree, top: str) -> None:
     """Write the files that are missing or have been changed. What else is there stays."""
-    stale, allowance = set(_stale(_listing(top), tree)), COPIED_BYTES
+    stale, allowance = set(_stale(list_within(top), tree)), COPIED_BYTES
     require_space(top, min(COPIED_BYTES, sum(tree[name].size for name in stale)))
     for folder in {os.path.dirname(_path(top, name)) for name in stale} if tree else [top]:
         os.makedirs(folder, exist_ok=True)

@@ -163,12 +163,8 @@ class Dispatcher:
             lambda name: client.call(name, run_calls.describe_run, run_id), self._poll.answers
         )
         known = lifecycle.reconcile_all(one for one in found if isinstance(one, RunInfo))
-        return next(
-            iter(
-                lifecycle.with_queue(known, QueueView([], [ticket.about] if ticket else [], None), True, True)
-            ),
-            None,
-        )
+        queue = QueueView([], [ticket.about] if ticket else [], None)
+        return next(iter(lifecycle.with_queue(known, queue, True, True)), None)
 
     def _begin(self, ticket: Ticket) -> Ticket | None:
         client, secrets = self._poll.client, self._secrets.get(ticket.group, {})

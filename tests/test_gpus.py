@@ -64,7 +64,8 @@ def test_cost_takes_the_cheapest_type_and_region_and_counts_throughput():
     estimate = ec2ddp.estimate(spec, ec2ddp.Target(region=["eu-central-1", "us-east-1"]), offline=True)
     lines = {line.item: line for line in estimate.lines}
     assert estimate.region == "us-east-1" and "node p4d.24xlarge" in lines and "public address" not in lines
-    assert lines["disk throughput (MiB/s)"].hourly_usd == pytest.approx(2 * 625 * 0.04 / 730)
+    bought = lines["disk throughput (MiB/s)"]
+    assert bought.quantity > 2 * 625 and bought.hourly_usd == pytest.approx(bought.quantity * 0.04 / 730)
 
 
 @pytest.mark.parametrize(

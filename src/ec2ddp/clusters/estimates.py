@@ -12,7 +12,7 @@ from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.core import parallel
 from ec2ddp.core.store.aws_session import has_aws_credentials
 from ec2ddp.errors import Ec2ddpError
-from ec2ddp.model import cost, gpus, presets, prices
+from ec2ddp.model import cost, gpus, presets, prices, sizing
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.prices import Price
 from ec2ddp.settings.cluster import DEFAULT_TARGET, FALLBACK_REGION, ClusterSpec, Target
@@ -91,11 +91,29 @@ def _estimate(spec: ClusterSpec, aws: "Aws | None", region: str, node_type: str)
         node, bastion, disk = _live_prices(aws, node_type, bastion_type, bool(spec.spot))
     given, bastion, disk = cost.with_given_price(spec.price, node, bastion, disk)
     node = node if spec.spot and node else given  # For spot nodes a given price is only the ceiling.
-    private, gb = bool(spec.private), spec.disk or cost.DEFAULT_DISK_GB
-    nodes = cost.Machine(node_type, gb, node, disk, bool(spec.spot), cost.disk_mibps(node_type), private)
-    size = spec.bastion_disk or cost.BASTION_DISK_GB
-    door = cost.Machine(bastion_type, size, bastion, disk, is_private=private) if bastion_type else None
+    choices = sizing.bastion_types(spec.bastion_type, not spec.store, [node_type], spec.nodes or 1)
+    doors = {
+        name: bastion if name == bastion_type else _price(aws, region, name)
+        for name in choices
+        if bastion_type
+    }
+    sizes = sizing.for_cluster(node_type, spec.nodes or 1, node, disk, {} if spec.store else doors)
+    private, door = bool(spec.private), None
+    nodes = cost.Machine(
+        node_type, spec.disk or sizes.disk, node, disk, bool(spec.spot), sizes.disk_mibps, private
+    )
+    if bastion_type:
+        kind, gb = spec.bastion_type or sizes.bastion_type, spec.bastion_disk or sizes.bastion_disk
+        door = cost.Machine(kind, gb, doors[kind], disk, False, sizes.bastion_mibps, private)
     return Estimate(region, cost.itemise(nodes, spec.nodes or 1, door))
+
+
+def _price(aws: "Aws | None", region: str, instance_type: str) -> Price | None:
+    if not aws:
+        return prices.on_demand(region, instance_type)
+    from ec2ddp.clusters.providers.ec2 import pricing
+
+    return pricing.on_demand(aws, instance_type)
 
 
 def _live_prices(aws: "Aws", node_type: str, bastion_type: str | None, spot: bool) -> list[Price | None]:

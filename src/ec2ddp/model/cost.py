@@ -16,6 +16,8 @@ DEFAULT_BASTION_TYPE = "t3.xlarge"
 FREE_MIBPS, MAX_MIBPS = 125, 750
 # In every region, one further MiB/s costs half of what one GB does.
 GB_PER_MIBPS = 0.5
+# Each further MiB/s needs this many IOPS, and 16 of those cost what one GB does.
+IOPS_PER_MIBPS, GB_PER_IOPS = 4, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,15 @@ class Machine:
     is_private: bool = False
 
     @property
+    def bought_iops(self) -> int:
+        return max(0, self.disk_mibps - MAX_MIBPS) * IOPS_PER_MIBPS
+
+    @property
     def disk_hourly_usd(self) -> float | None:
         if self.disk_price:
-            billed_gb = self.disk_gb + (self.disk_mibps - FREE_MIBPS) * GB_PER_MIBPS
+            billed_gb = (
+                self.disk_gb + (self.disk_mibps - FREE_MIBPS) * GB_PER_MIBPS + self.bought_iops * GB_PER_IOPS
+            )
             return billed_gb * self.disk_price.usd / HOURS_PER_MONTH
         return None
 
@@ -54,13 +62,19 @@ class Machine:
         return self.price.usd + address_usd if self.price else None
 
 
+def xlarges(instance_type: str) -> int:
+    """Returns a type's size in units of four vCPUs."""
+    size = instance_type.partition(".")[2]
+    return int(match[0]) if (match := re.search(r"\d+", size)) else 24 if size == "metal" else 1
+
+
 def disk_mibps(instance_type: str) -> int:
     """Chooses a disk's throughput: 125 MiB/s for each 16 vCPUs, which every GPU type's link sustains."""
-    family, _, size = instance_type.partition(".")
-    if family == "g3":  # The classic preset stays the recipe that it names, at the same price.
+    if instance_type.startswith(
+        "g3."
+    ):  # The classic preset stays the recipe that it names, at the same price.
         return FREE_MIBPS
-    xlarges = int(match[0]) if (match := re.search(r"\d+", size)) else 24 if size == "metal" else 1
-    return min(MAX_MIBPS, FREE_MIBPS * max(1, xlarges // 4))
+    return min(MAX_MIBPS, FREE_MIBPS * max(1, xlarges(instance_type) // 4))
 
 
 def with_given_price(
@@ -101,6 +115,7 @@ def itemise(
         *([_line(f"bastion {bastion.instance_type}", 1, bastion.price)] if bastion else []),
         _line("disk gp3 (GB)", disk_gb, node.disk_price, HOURS_PER_MONTH),
         _line("disk throughput (MiB/s)", bought_mibps, node.disk_price, HOURS_PER_MONTH / GB_PER_MIBPS),
+        _line("disk IOPS", sum(m.bought_iops for m in every), node.disk_price, HOURS_PER_MONTH / GB_PER_IOPS),
         _line("public address", sum(not m.is_private for m in running), prices.public_address_hour()),
     ]
     return [line for line in lines if line.quantity]

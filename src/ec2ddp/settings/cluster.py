@@ -126,7 +126,7 @@ class ClusterSpec(Settings):
     disk: int | None = setting(
         None,
         "GB",
-        "Each node's disk. Default: 100, or the image's size.",
+        "Each node's disk. Default: 100, or more to fit the GPUs.",
         check=between(8, 16384, "a size in GB"),
     )
     subnet: str | None = setting(None, "ID", "Default: the default VPC's.", check=_id("subnet", "a subnet"))
@@ -136,7 +136,9 @@ class ClusterSpec(Settings):
     bastion: bool | None = setting(
         None, None, "Without one, node0 is the door.", flags=["--bastion/--no-bastion"]
     )
-    bastion_type: str | None = setting(None, "TYPE", "Default: t3.xlarge.", check=_TYPE, lower_case=True)
+    bastion_type: str | None = setting(
+        None, "TYPE", "Default: t3.xlarge, or larger to fit the GPUs.", check=_TYPE, lower_case=True
+    )
     ttl: str | None = setting(
         None, "DURATION", f"Stop after this long, or off. Default: {DEFAULT_TTL}.", check=parse_limit
     )
@@ -161,7 +163,7 @@ class ClusterSpec(Settings):
     bastion_disk: int | None = setting(
         None,
         "GB",
-        "The bastion's disk, which holds saves. Default: 30.",
+        "The bastion's disk, which holds saves. Default: 30, or more.",
         check=between(8, 16384, "a size in GB"),
     )
 

@@ -21,7 +21,7 @@ from ec2ddp.console import Console
 from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import Ec2ddpError, NoCapacityError, TryLaterError
 from ec2ddp.model.cluster import BASTION
-from ec2ddp.model.cost import FREE_MIBPS
+from ec2ddp.model.cost import FREE_MIBPS, IOPS_PER_MIBPS, MAX_MIBPS
 
 STATE_WAIT_S = 900
 TAGS_WAIT_S = 120
@@ -82,8 +82,8 @@ def run_request(label: Label, launch: Launch, groups: list[str], token: str) -> 
         "Encrypted": True,
         "DeleteOnTermination": True,
     }
-    if is_node and record.disk_mibps > FREE_MIBPS:
-        disk["Throughput"] = record.disk_mibps
+    if (mibps := record.disk_mibps if is_node else record.bastion_mibps) > FREE_MIBPS:
+        disk |= {"Throughput": mibps} | ({"Iops": mibps * IOPS_PER_MIBPS} if mibps > MAX_MIBPS else {})
     kinds = ["instance", "volume", "network-interface", *(["spot-instances-request"] if spot else [])]
     tags = {HOSTS: launch.hosts, "Name": f"ec2ddp-{label.name}-{'node' if is_node else BASTION}"}
     tags |= record.user_tags | ({DOOR_TAG: launch.door} if launch.door else {})

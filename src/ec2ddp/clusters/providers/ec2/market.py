@@ -14,7 +14,7 @@ from ec2ddp.clusters.providers.ec2.record import MAX_SPARES, Record, Spare
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, SettingError
-from ec2ddp.model import cost, presets, prices
+from ec2ddp.model import cost, presets, prices, sizing
 from ec2ddp.model.units import format_usd
 from ec2ddp.settings.cluster import ClusterSpec
 
@@ -65,7 +65,10 @@ class Market:
         self._named = bool(named)
         self._names = list(dict.fromkeys(named or self._preset.instance_types))
         self._bastion = None if spec.bastion is False else spec.bastion_type or cost.DEFAULT_BASTION_TYPE
-        every = {*self._names, *filter(None, [self._bastion])}
+        holds_store = not (spec.store or existing)
+        choices = sizing.bastion_types(spec.bastion_type, holds_store, self._names, spec.nodes or 1)
+        self._bastions = choices if self._bastion else []
+        every = {*self._names, *self._bastions}
         start = parallel.background
         self._subnets = start(network.usable_subnets, aws, spec.subnet, bool(spec.private))
         self._zones = start(catalog.zones_offering, aws, every)
@@ -185,12 +188,19 @@ class Market:
         if self._existing:
             return replace(self._existing, **priced)
         assert image  # A new cluster launches nodes.
+        zones, sold = {subnet.zone for subnet in subnets}, self._zones.result()
+        doors = {
+            name: self._prices[name].result() for name in self._bastions if zones <= sold.get(name, set())
+        }
+        sizes = sizing.for_cluster(kind.name, size, spot or ceiling, disk, {} if spec.store else doors)
+        door = self._bastion and (spec.bastion_type or sizes.bastion_type)
+        priced = {**priced, "bastion_price": doors[door]} if door and door != self._bastion else priced
         return Record(
             instance_type=kind.name,
             ami=image.id,
-            disk=spec.disk or max(cost.DEFAULT_DISK_GB, image.size_gb),
+            disk=spec.disk or max(sizes.disk, image.size_gb),
             subnet=subnets[0].id,
-            bastion_type=self._bastion,
+            bastion_type=door,
             chosen_subnet=bool(spec.subnet),
             preset=spec.preset,
             instance_profile=spec.instance_profile,
@@ -203,9 +213,10 @@ class Market:
             store=spec.store,
             gpus=kind.gpu_count,
             unattended=bool(spec.unattended),
-            bastion_disk=spec.bastion_disk or cost.BASTION_DISK_GB,
+            bastion_disk=spec.bastion_disk or sizes.bastion_disk,
+            bastion_mibps=sizes.bastion_mibps,
             private=bool(spec.private),
-            disk_mibps=cost.disk_mibps(kind.name),
+            disk_mibps=sizes.disk_mibps,
             cards=kind.cards if spec.efa else 1,
             efas=min(kind.efas, kind.cards) if spec.efa else 1,
             gbit_per_s=kind.gbit_per_s if spec.efa else None,
@@ -254,7 +265,8 @@ class Market:
             wanted = [
                 (option.instance_type, 0 if self._spec.capacity_reservation else nodes, option.record.spot)
             ]
-            wanted += [(self._types.result()[self._bastion], bastions, False)] if self._bastion else []
+            door = option.record.bastion_type
+            wanted += [(self._types.result()[door], bastions, False)] if door else []
             short = []
             for quota, needed in quotas.needs(wanted).items():
                 if (allowed := self._limits[quota].result()) is None:

@@ -17,7 +17,17 @@ MAX_TAG_VALUE = 256
 # As many as fit in one tag.
 MAX_SPARES = 5
 # A resource has 50 tags at most, and ten are left for the user's.
-_IN_ONE_TAG = ("gpus", "unattended", "when_done", "private", "disk_mibps", "cards", "efas", "gbit_per_s")
+_IN_ONE_TAG = (
+    "gpus",
+    "unattended",
+    "when_done",
+    "private",
+    "disk_mibps",
+    "cards",
+    "efas",
+    "gbit_per_s",
+    "bastion_mibps",
+)
 NO_RECORD = (
     "This cluster's record, the tags on its key pair, is gone or damaged. Fetch what you need, "
     "then run `ec2ddp down`."
@@ -129,6 +139,7 @@ class Record:
     replacements: int = 0
     private: bool = False
     disk_mibps: int = FREE_MIBPS
+    bastion_mibps: int = FREE_MIBPS
     # With `efa`: the network cards that a node launches with, and how many of them have an adapter.
     cards: int = 1
     efas: int = 1
@@ -156,7 +167,7 @@ class Record:
         if not self.bastion_type:
             return None
         prices = (self.bastion_price, self.disk_price)
-        return Machine(self.bastion_type, self.bastion_disk, *prices, is_private=self.private)
+        return Machine(self.bastion_type, self.bastion_disk, *prices, False, self.bastion_mibps, self.private)
 
     @property
     def lacks_address(self) -> bool:

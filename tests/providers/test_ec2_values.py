@@ -1,6 +1,7 @@
 """The pure parts of the EC2 provider."""
 
 import ast
+import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from botocore import xform_name
 from botocore.session import get_session
 
+from ec2ddp import bundled
 from ec2ddp.clusters.providers import ec2
 from ec2ddp.clusters.providers.adopted import parse_hosts
 from ec2ddp.clusters.providers.ec2 import catalog, meter
@@ -152,6 +154,18 @@ def test_the_policies_allow_exactly_the_calls_in_the_code():
     everyday |= actions_in([Path(bucket.__file__)], "s3")
     # The laptop may do in a store what nodes may, and `up` looks for their profile and passes its role.
     everyday |= {*OBJECT_ACTIONS, "s3:ListBucket", "iam:GetInstanceProfile", "iam:PassRole"}
-    assert everyday == ACTIONS
+    # EC2 uses the account's key for disks in the caller's name.
+    assert everyday == {action for action in ACTIONS if not action.startswith("kms:")}
     tags_at_creation = {"s3:TagResource", "iam:TagRole", "iam:TagInstanceProfile"}
     assert actions_in(account, "s3", "iam") - ACTIONS | tags_at_creation == ACCOUNT_ACTIONS
+
+
+@pytest.mark.parametrize("name", ["iam-policy.json", "iam-policy-supervisor.json"])
+def test_a_key_for_disks_can_be_used_through_ec2_and_in_no_other_way(name):
+    statements = [
+        one
+        for one in json.loads(bundled.infra(name).read_text())["Statement"]
+        if "kms:" in str(one["Action"])
+    ]
+    assert {"kms:CreateGrant", "kms:Decrypt"} <= {action for one in statements for action in one["Action"]}
+    assert all(one["Condition"]["StringLike"]["kms:ViaService"].startswith("ec2.") for one in statements)

@@ -16,6 +16,7 @@ ROLE = node_profile(BUCKET)
 MAKING = ["CreateBucket", "PutPublicAccessBlock", "PutBucketLifecycleConfiguration"]
 MAKING += ["CreateRole", "PutRolePolicy", "CreateInstanceProfile", "AddRoleToInstanceProfile"]
 MAKING += ["CreateRole", *["PutRolePolicy"] * 2, "CreateInstanceProfile", "AddRoleToInstanceProfile"]
+MAKING += ["CreateServiceLinkedRole"]
 REMOVING = ["RemoveRoleFromInstanceProfile", "DeleteInstanceProfile", *["DeleteRolePolicy"] * 2, "DeleteRole"]
 REMOVING += ["RemoveRoleFromInstanceProfile", "DeleteInstanceProfile", "DeleteRolePolicy", "DeleteRole"]
 REMOVING += ["DeleteBucket"]
@@ -249,6 +250,8 @@ def test_the_printed_policies_cover_the_resources_of_each_call(api_lab):
     def resource(params):
         if "InstanceProfileName" in params:
             return f"arn:aws:iam::123456789012:instance-profile/{params['InstanceProfileName']}"
+        if service := params.get("AWSServiceName"):
+            return f"arn:aws:iam::123456789012:role/aws-service-role/{service}/AWSServiceRoleForEC2Spot"
         if "RoleName" in params:
             return f"arn:aws:iam::123456789012:role/{params['RoleName']}"
         return s3_arn(params["Bucket"]) if "Bucket" in params else "*"

@@ -40,6 +40,12 @@ def answer(call):
         profile = _iam().instance_profiles.get(call.params["InstanceProfileName"])
         if profile and call.params["RoleName"] not in [role.name for role in profile.roles]:
             raise AwsError("NoSuchEntity", "The role is not in the instance profile.", 404)
+    if call.action == "CreateServiceLinkedRole":  # moto gives spot's another name
+        path = f"/aws-service-role/{call.params['AWSServiceName']}/"
+        if any(role.path == path for role in _iam().roles.values()):
+            raise AwsError("InvalidInput", "Service role name has been taken in this account.")
+        _iam().create_role("AWSServiceRoleForEC2Spot", "{}", path, None, "", [], None)
+        return "<Response><CreateServiceLinkedRoleResult/></Response>"
     fields = call.params | {"Action": call.action, "Version": VERSIONS[call.service]}
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
     headers["Authorization"] = f"AWS4-HMAC-SHA256 Credential={call.user}/0/{call.region}/{call.service}/"
@@ -60,6 +66,7 @@ def inventory():
             "Policies": list(role.managed_policies),
         }
         for role in _iam().roles.values()
+        if "/aws-service-role/" not in role.arn
     }
     return roles | {
         profile.arn: {"InstanceProfileName": profile.name, "Roles": [role.arn for role in profile.roles]}

@@ -19,6 +19,7 @@ from ec2ddp.clusters.providers.ec2.roles import (
     is_tagged,
     look,
     policy,
+    spot_steps,
     supervisor_removal,
     supervisor_steps,
     tagging,
@@ -104,7 +105,7 @@ def init(
     with _explained():
         found = _BucketSetup(aws, bucket)
         steps = _bucket_steps(found, tags) + _role_steps(found, tags)
-        steps += supervisor_steps(aws, found.role.name, tags)
+        steps += supervisor_steps(aws, found.role.name, tags) + spot_steps(aws)
         if not found.manages_bucket:
             console.say(f"The bucket {found.bucket} exists, and is used as it is.")
         if found.region != aws.region:

@@ -29,6 +29,7 @@ class Subnet:
     cidr: str = ""
     # Whether a host without a public address can reach the internet from it.
     has_nat: bool = False
+    has_endpoint: bool = False
 
 
 def caller_cidr() -> str:
@@ -86,7 +87,8 @@ def usable_subnets(aws: Aws, chosen: str | None, private: bool = False) -> list[
         has_nat = any(r.get("DestinationCidrBlock") == "0.0.0.0/0" and r not in gateways for r in live)
         if gateways or private:
             place = (subnet["SubnetId"], subnet["AvailabilityZone"], subnet["VpcId"], subnet["CidrBlock"])
-            subnets.append(Subnet(*place, has_nat))
+            has_endpoint = any(r.get("GatewayId", "").startswith("vpce-") for r in live)
+            subnets.append(Subnet(*place, has_nat, has_endpoint))
     if not subnets:
         raise Ec2ddpError(
             f"{chosen or 'The default VPC'} has no route to an internet gateway, so SSH could not reach the "

@@ -136,7 +136,8 @@ def within_limits(
 def _check_private(subnet: network.Subnet, spec: ClusterSpec) -> list[str]:
     network.require_route(subnet)
     if subnet.has_nat:
-        return []
+        toll = "warning: saves that cross a NAT gateway cost about $4.50 for 100 GB, outside the budget."
+        return [f"{toll} An S3 gateway endpoint is free."] if spec.store and not subnet.has_endpoint else []
     needs = ["package indexes", "the store"] if spec.store else ["package indexes"]
     needs += ["EC2's API"] if spec.unattended else []
     return [

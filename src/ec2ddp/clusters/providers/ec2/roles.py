@@ -204,6 +204,15 @@ def supervisor_steps(aws: Aws, node_role: str, tags: Mapping[str, str]) -> list[
     return Role(aws, SUPERVISOR_PROFILE).steps_to_make("supervisor", description, grants, tags)
 
 
+def spot_steps(aws: Aws) -> list[Step]:
+    """Make the role with which AWS serves spot requests. It is the account's, and is never removed."""
+    iam, service = aws.client("iam"), {"AWSServiceName": "spot.amazonaws.com"}
+    with tolerating("AccessDenied"):  # A launch that needs the role says how to make it.
+        if not look(iam.get_role, NO_ENTITY, RoleName="AWSServiceRoleForEC2Spot"):
+            return [Step("Make AWS's role for spot", iam.create_service_linked_role, service, "InvalidInput")]
+    return []
+
+
 def supervisor_removal(aws: Aws, node_role: str, regions: Iterable[str]) -> list[Step]:
     """List the steps that remove one bucket's policy, and with the last bucket the role."""
     role, own = Role(aws, SUPERVISOR_PROFILE), _PASS + node_role

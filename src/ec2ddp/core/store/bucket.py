@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import random
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterator
 from urllib.parse import quote, unquote_to_bytes
@@ -20,7 +22,9 @@ from ec2ddp.errors import NodeError
 
 # These two bound the memory that a transfer takes.
 PART_BYTES = 8 << 20
-PARTS_AT_ONCE = 6
+PARTS_AT_ONCE = 48
+# Each of these is three of botocore's own attempts, which do not cover a body that breaks off.
+PART_TRIES = 5
 MAX_PARTS = 10_000
 MAX_DELETED_AT_ONCE = 1000
 # From this many on, one listing is quicker than a question about each.
@@ -50,7 +54,9 @@ class Bucket:
             session = session_for(
                 profile, request_checksum_calculation="when_required", **(own if at.metadata_url else {})
             )
-            config = botocore.config.Config(connect_timeout=10, retries={"mode": "standard"})
+            config = botocore.config.Config(
+                connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=PARTS_AT_ONCE
+            )
             self._s3: Any = session.create_client("s3", at.region, endpoint_url=at.endpoint, config=config)
 
     @property
@@ -122,12 +128,16 @@ class Bucket:
                 body = os.pread(file.fileno(), size, start)
                 return {
                     "PartNumber": number,
-                    "ETag": self._s3.upload_part(**at, PartNumber=number, Body=body)["ETag"],
+                    "ETag": _repeating(lambda: self._s3.upload_part(**at, PartNumber=number, Body=body))[
+                        "ETag"
+                    ],
                 }
 
             if entry.size <= PART_BYTES:
                 body = file.read(entry.size)
-                return entry if is_whole() and self._s3.put_object(**at, Body=body) else None
+                return (
+                    entry if is_whole() and _repeating(lambda: self._s3.put_object(**at, Body=body)) else None
+                )
             at = {**at, "UploadId": self._s3.create_multipart_upload(**at)["UploadId"]}
             parts = None
             try:
@@ -152,22 +162,28 @@ class Bucket:
         return self._each(one, listing)
 
     def _get(self, at: dict[str, str], draft: str, entry: Entry, on_bytes: OnBytes | None) -> None:
-        first = self._s3.get_object(**at)
+        first = _repeating(lambda: self._s3.get_object(**at))
         discard(draft)
         if stat.S_ISLNK(entry.mode):
             return os.symlink(first["Body"].read(), os.fsencode(draft))
+        unread = {0: first}
 
-        def part(number: int, start: int, size: int) -> None:
+        def read(start: int, size: int) -> None:
             # All of one version, should the object be replaced meanwhile.
             wanted = {"Range": f"bytes={start}-{start + size - 1}", "IfMatch": first["ETag"]}
-            body = (first if number == 1 else self._s3.get_object(**at, **wanted))["Body"].read(size)
-            # A broken connection may end a read early, and a full disk a write, without an error.
-            if os.pwrite(file.fileno(), body, start) != size:
-                raise NodeError(f"only a part of {at['Key']} arrived. Check the disk's space, and try again.")
+            body = (unread.pop(start, None) or self._s3.get_object(**at, **wanted))["Body"]
+            with open(draft, "r+b") as file:
+                file.seek(start)
+                while left := start + size - file.tell():
+                    if not file.write(body.read(min(left, 1 << 20))):
+                        raise ConnectionError(f"only a part of {at['Key']} arrived")
+
+        def part(number: int, start: int, size: int) -> None:
+            _repeating(lambda: read(start, size))
             if on_bytes:
                 on_bytes(size)
 
-        with open(draft, "wb") as file, contextlib.closing(first["Body"]):
+        with open(draft, "wb"), contextlib.closing(first["Body"]):
             _in_parts(part, first["ContentLength"])
         return None
 
@@ -224,3 +240,25 @@ def _in_parts(work: Callable[[int, int, int], Any], size: int) -> list[Any]:
     parts = [(number, start, min(step, size - start)) for number, start in enumerate(range(0, size, step), 1)]
     with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
         return list(pool.map(lambda part: work(*part), parts))
+
+
+def _repeating(request: Callable[[], Any]) -> Any:
+    """Make one part's request, and again after a broken read or while S3 scales to a new rate."""
+    from botocore import exceptions
+
+    broken = (
+        ConnectionError,
+        exceptions.IncompleteReadError,
+        exceptions.ResponseStreamingError,
+        exceptions.ReadTimeoutError,
+    )
+    for tries in range(PART_TRIES - 1):
+        try:
+            return request()
+        except broken:
+            pass
+        except exceptions.ClientError as error:
+            if error.response["Error"]["Code"] not in ("SlowDown", "503"):
+                raise
+            time.sleep(random.uniform(0, 2**tries))
+    return request()

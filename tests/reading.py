@@ -93,3 +93,9 @@ def write_files(folder, files):
         (folder / name).write_text(text)
         os.utime(folder / name, (10**9, 10**9))
     return folder
+
+
+def steps_by_rank(log):
+    """The steps that each rank of jobs/asked.py has taken, over all attempts."""
+    found = re.findall(r"rank(\d+)\] step (\d+) ", log)
+    return [[int(step) for one, step in found if one == rank] for rank in sorted({one for one, _ in found})]

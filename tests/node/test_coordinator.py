@@ -98,7 +98,7 @@ def test_a_stop_gives_every_node_its_time_and_is_not_restarted(start, why, state
     nodes = start(restarts=3)
     nodes.launch()
     nodes.wires[1].send(StepReport("stop", why=why))
-    assert nodes.halt().step.args == [grace_s]
+    assert nodes.halt().step.args[:2] == [grace_s, why]
     outcome = nodes.outcome
     assert (outcome.state, outcome.vanished) == (state, False)
 

@@ -25,7 +25,7 @@ class Workload:
     def launch(self, processes):
         return not self.halted.wait(20)
 
-    def halt(self, grace_s, were_told):
+    def halt(self, grace_s, *_):
         self.halted.set()
         return []
 
@@ -65,7 +65,7 @@ def test_an_error_is_reported_without_secrets(following):
 def test_a_request_to_stop_is_passed_on_once(following, paths):
     head, _ = following
     write_json(paths.stop, "deadline")
-    assert answer(head) == StepReport("stop", why="deadline")
+    assert answer(head) == StepReport("stop", why="deadline", left_s=600)
     assert [head.receive(StepReport).event for _ in range(2)] == ["beat", "beat"]
 
 

@@ -10,7 +10,7 @@ from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent import limits
-from ec2ddp.node.machine import guard
+from ec2ddp.node.machine import gpu_health, guard
 
 
 def test_the_status_file_of_a_dead_guard_proves_nothing(tmp_path, monkeypatch):
@@ -166,3 +166,16 @@ def test_a_host_waits_for_the_runs_of_its_peers(host):
         host.at(moment, lambda: host.hear(b"run"))
     host.boot().let_runs_end()
     assert 22 <= host.now < 23
+
+
+@pytest.mark.parametrize(("third", "waits"), [("Completed", True), (None, False)])
+def test_a_start_waits_for_the_gpus_fabric(tmp_path, monkeypatch, third, waits):
+    states = tmp_path / "states"
+    states.write_text(f"In Progress\nIn Progress\n{third}\nunread\n" if third else "N/A\nunread\n")
+    (program := tmp_path / "nvidia-smi").write_text(
+        f'#!/bin/sh\necho "Fabric\n    State   : $(head -1 {states})"; sed -i 1d {states}\n'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    gpu_health.await_start((notes := []).append)
+    assert (states.read_text(), bool(notes)) == ("unread\n", waits)

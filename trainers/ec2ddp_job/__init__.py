@@ -2,7 +2,7 @@
 
 import sys
 
-__all__ = ["step"]
+__all__ = ["should_save", "step"]
 
 
 def step() -> None:
@@ -13,3 +13,12 @@ def step() -> None:
     loaded = sys.modules.get("ec2ddp_probe.rank")
     if loaded:
         loaded.probe.own_step()
+
+
+def should_save() -> bool:
+    """Whether to write a checkpoint now, as after a spot notice. It is true on all ranks in the same step.
+
+    Call it on every rank, after each step. In a job with no optimizer, the call counts as the step.
+    """
+    loaded = sys.modules.get("ec2ddp_probe.rank")
+    return bool(loaded and loaded.probe.safely(loaded.probe.should_save))

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, Protocol
 
+import ec2ddp_job
 import torch
 from torch import Tensor, nn
 
@@ -251,7 +252,7 @@ def fit(
         rate = learning_rate(recipe, step, last_step)
         losses.append(learner.step(step, rate, batches))
         evaluating = step % (recipe.eval_every or per_epoch) == 0 or step == last_step
-        saving = step % (recipe.save_every or per_epoch) == 0 or step == last_step
+        saving = ec2ddp_job.should_save() or step % (recipe.save_every or per_epoch) == 0 or step == last_step
         if not (evaluating or saving or step % recipe.log_every == 0):
             continue
         if evaluating or saving:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import time
 
+import ec2ddp_job
 import torch
 from torch import nn
 
@@ -77,7 +78,7 @@ def train(world: World, args: argparse.Namespace, resume: bool, accumulation: in
         world.say(f"epoch {epoch}/{args.total_epochs}  step {step}  loss {mean_loss:.6f}")
         if world.rank == 0:
             metrics.append(step=step, epoch=epoch, loss=mean_loss, samples_per_second=speed)
-        if epoch % args.save_every == 0 or epoch == args.total_epochs:
+        if ec2ddp_job.should_save() or epoch % args.save_every == 0 or epoch == args.total_epochs:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             snapshot.save(world, SETTINGS, {**state, "epoch": epoch, "step": step})
             world.say(f"Saved {snapshot.PATH} after epoch {epoch}")

@@ -36,7 +36,7 @@ GROUPS = (
     Group(
         "Going on after a failure",
         "ec2ddp train sft.py --checkpoint out --restarts 3 --resume-args '--resume_from_checkpoint {latest}'",
-        "restarts resume_args from_run fresh per_node hang_timeout mirror_every nccl_debug",
+        "restarts resume_args from_run fresh per_node hang_timeout save_every mirror_every nccl_debug",
     ),
     Group(
         "Many runs",

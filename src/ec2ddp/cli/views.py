@@ -148,7 +148,10 @@ def _goodput(run: RunInfo) -> list[str]:
 
 
 def _store_problem(run: RunInfo) -> list[str]:
-    return [f"Run {run.id} is not all in the store. {run.store_problem}"] if run.store_problem else []
+    lines = [f"Run {run.id} is at risk: {run.risk}."] if run.risk and run.active else []
+    return lines + (
+        [f"Run {run.id} is not all in the store. {run.store_problem}"] if run.store_problem else []
+    )
 
 
 def list_row(cluster: Cluster) -> tuple[object, ...]:

@@ -1,12 +1,14 @@
 """Staying with a run until it ends: through its wait in the queue, its output, and the loss of spot nodes."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ec2ddp.clusters import recovery
-from ec2ddp.clusters.providers.protocol import Provider
+from ec2ddp.clusters.providers.protocol import Provider, Replaced
+from ec2ddp.clusters.recovery import NoticeWatch
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.run import lifecycle
@@ -54,11 +56,21 @@ class AttachedRun:
         parallel.background(self._find_gone)  # Loads EC2's model now, while nobody waits for it.
         early: tuple[str, Gap] | None = None
         while True:
+            notices = NoticeWatch(session.cluster, self._run_id, functools.partial(self._recover, provider))
             try:
-                run = self.follow()
+                try:
+                    run = self.follow()
+                finally:
+                    notices.stop()
+                if replaced := notices.result():
+                    early = replaced[0], self._take_over(*replaced[1:])
+                    if self._queue.tickets:
+                        early = None
+                        continue
             except NodeGone as gone:  # The others halt and save while its replacement boots.
                 self._console.say(f"{gone} is gone. Replacing it.")
                 self._tell_survivors(str(gone))
+                notices.result()
                 gap = self._replace(provider(), [], time.time())
                 early = None if self._queue.tickets else (str(gone), gap)
                 continue
@@ -194,8 +206,13 @@ class AttachedRun:
             time.sleep(1)
 
     def _replace(self, provider: Provider, doomed: list[str], noticed: float) -> Gap:
+        return self._take_over(noticed, self._recover(lambda: provider, doomed))
+
+    def _recover(self, provider: Callable[[], Provider], doomed: list[str]) -> Replaced:
+        return recovery.recover(provider().replacer(), doomed, CAPACITY_WAIT_S, self._console.say)
+
+    def _take_over(self, noticed: float, replaced: Replaced) -> Gap:
         session = self._session
-        replaced = recovery.recover(provider.replacer(), doomed, CAPACITY_WAIT_S, self._console.say)
         session.close()
         session.cluster = replaced.cluster
         if self._queue.tickets:

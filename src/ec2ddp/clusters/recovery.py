@@ -1,16 +1,22 @@
 """Replacing lost nodes, for an attached command and for the supervisor alike. It can change nothing else."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection
 
 from ec2ddp.clusters.providers.protocol import Replaced, Replacer
+from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, HostError, TryLaterError
+from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.units import format_duration
+from ec2ddp.node.agent.run_calls import describe_run
+from ec2ddp.remote.session import Session
 
 MAX_PAUSE_S = 60
 # For what goes wrong on a host, which a second try often mends.
 MAX_FAILURES = 5
+WATCH_EVERY_S = 2
 
 
 def recover(
@@ -33,3 +39,32 @@ def recover(
         if (unwanted or threading.Event()).wait(pause_s):
             raise Ec2ddpError("No run needs another node any more.")
         pause_s = min(MAX_PAUSE_S, pause_s * 2)
+
+
+class NoticeWatch:
+    """For an attached command: replaces a node from its spot notice on, while the run trains on."""
+
+    def __init__(self, cluster: Cluster, run_id: str, replace: Callable[[list[str]], Replaced]) -> None:
+        self._stopped, self._is_replacing = threading.Event(), False
+        self._work = parallel.background(self._watch, cluster, run_id, replace)
+
+    def _watch(
+        self, cluster: Cluster, run_id: str, replace: Callable[[list[str]], Replaced]
+    ) -> tuple[str, float, Replaced] | None:
+        with Session(cluster) as own:  # The command's own connections are busy with the log.
+            while not self._stopped.wait(WATCH_EVERY_S):
+                head = own.cluster.nodes[0]
+                run = None
+                with contextlib.suppress(Ec2ddpError):
+                    run = own.open().call(head, describe_run, run_id)
+                if run and run.active and run.leaving and not self._stopped.is_set():
+                    self._is_replacing, noticed = True, time.time()
+                    return run.leaving[0], noticed, replace([str(cluster.host(n).id) for n in run.leaving])
+        return None
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def result(self) -> tuple[str, float, Replaced] | None:
+        """The node that had a notice, when that was seen, and the cluster with its replacement."""
+        return self._work.result() if self._is_replacing else None

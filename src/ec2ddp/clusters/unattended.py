@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class BastionCloud:
         return [instance.id for instance in find_instances(self._aws, self._label) if instance.alive]
 
     def replace(self, doomed: list[str], say: Callable[[str], None], unwanted: threading.Event) -> float:
-        config, console = self._config, _Relay(yes=True, to=say)
+        console = _Relay(yes=True, to=say)
 
         def tell(cluster: Cluster) -> None:
             config = SUPERVISOR_CONFIG.read(self._paths.config)
@@ -72,11 +73,14 @@ class BastionCloud:
                 roster = session.node_client(config.roster.store).roster
             SUPERVISOR_CONFIG.write(self._paths.config, dataclasses.replace(config, roster=roster))
 
+        return recovery.recover(self.replacer(console, tell), doomed, CAPACITY_WAIT_S, say, unwanted).ready
+
+    def replacer(self, console: Console, tell: Callable[[Cluster], None]) -> Ec2Replacer:
+        config = self._config
         own = (config.door, config.inner_key)
-        replacer = Ec2Replacer(
+        return Ec2Replacer(
             self._aws, self._label, config.key_pair_id, console, self._turn, _connect, tell, *own
         )
-        return recovery.recover(replacer, doomed, CAPACITY_WAIT_S, say, unwanted).ready
 
     @explained()
     def wind_up(self, how: str) -> None:
@@ -112,3 +116,10 @@ def _connect(cluster: Cluster) -> Session:
 
 def main() -> None:
     supervisor.main(BastionCloud)
+
+
+def prove_role() -> None:
+    try:
+        BastionCloud(Root(os.getcwd())).replacer(_Relay(), print).try_launch()
+    except Ec2ddpError as error:
+        sys.exit(str(error))

@@ -34,6 +34,11 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
         """On local nodes, the variables of the command that started a run or a sweep."""
         return f"{self.path}/variables/{group}.json"
 
+    @property
+    def replaced(self) -> str:
+        """It exists on a node whose replacement is ready."""
+        return f"{self.path}/replaced.json"
+
     def next_copy(self, project: str) -> str:
         return f"{self.path}/code/{project}.spare"
 

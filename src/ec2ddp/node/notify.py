@@ -14,7 +14,9 @@ from ec2ddp.core.run.job import WEBHOOK
 from ec2ddp.core.run.queue import Ticket
 
 POST_WAIT_S = 10
-POST_TRIES = 2
+POST_TRIES = 3
+# Slack takes one post a second.
+POST_APART_S = 1
 
 
 class Notifier:
@@ -53,7 +55,8 @@ class Notifier:
         wait([earlier] if earlier else [], POST_WAIT_S)  # In order, as far as that holds nothing up.
         # Slack reads <, > and & as markup, with which a run's text could mention a whole channel.
         body = json.dumps({"text": html.escape(message, quote=False)}).encode()
-        for _ in range(POST_TRIES):
+        for tries in range(POST_TRIES):
+            time.sleep(tries * POST_APART_S)
             try:
                 urlopen(
                     Request(webhook, body, {"Content-Type": "application/json"}), timeout=POST_WAIT_S

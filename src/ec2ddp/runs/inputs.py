@@ -23,7 +23,16 @@ from ec2ddp.runs.project import Project, scan
 from ec2ddp.settings.job import Job
 
 # How a run is looked after, and where its files came from, change nothing of what it computes.
-_NO_INPUTS = ("restarts", "hang_timeout_s", "mirror_every_s", "notify", "resume_args", "fresh", "project_key")
+_NO_INPUTS = (
+    "restarts",
+    "hang_timeout_s",
+    "mirror_every_s",
+    "save_every_s",
+    "notify",
+    "resume_args",
+    "fresh",
+    "project_key",
+)
 
 
 @dataclass(frozen=True)

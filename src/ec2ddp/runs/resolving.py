@@ -10,7 +10,7 @@ from typing import Any
 from ec2ddp.console import Console
 from ec2ddp.core.run.job import REGISTRY_LOGIN, WEBHOOK, ResolvedJob
 from ec2ddp.errors import SettingError, UsageError
-from ec2ddp.model.units import parse_duration
+from ec2ddp.model.units import parse_duration, parse_limit
 from ec2ddp.runs import environments, project
 from ec2ddp.runs.environments import Environment, included
 from ec2ddp.runs.project import Project
@@ -34,6 +34,7 @@ def resolve(job: Job, environment: Environment | None = None) -> ResolvedJob:
         "downloads": {name: source for name, source in job.data.items() if name not in job.local_data},
         "hang_timeout_s": job.hang_timeout and parse_duration(job.hang_timeout, "hang_timeout"),
         "mirror_every_s": parse_duration(job.mirror_every, "mirror_every"),
+        "save_every_s": (parse_limit(job.save_every, "save_every") or 0) if job.save_every else None,
     }
     copied = {one.name: getattr(job, one.name) for one in fields(ResolvedJob) if one.name not in derived}
     return ResolvedJob(**copied, **derived)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp.console import Console
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.transfer import list_folder, remove as remove_there
 from ec2ddp.core.run.info import RunInfo
@@ -188,7 +189,17 @@ def stop(runs: Sequence[RunInfo], console: Console) -> None:
         with session_of(group[0]) as session:
             live = left = [run for run in _look(session, group) if run.active]
             session.call(session.cluster.door, login_calls.stop, [str(run.folder) for run in live], True)
-            cancel([run for run in live if not batch(run).in_allocation])
+            # A cancel signals the ranks, so those that train first get the time to save at a step.
+            training = [run for run in live if run.state == "running" and run.step]
+            if saving_s := max((STOP_WAIT_S + 2 * (run.save_seconds or 0) for run in training), default=0):
+                wait_until(lambda: not any(run.active for run in _look(session, training)), saving_s, POLL_S)  # noqa: B023
+            cancel(
+                [
+                    run
+                    for run in (_look(session, live) if training else live)
+                    if run.active and not batch(run).in_allocation
+                ]
+            )
             give_up_at = time.monotonic() + STOP_WAIT_S
             while (
                 left := [run for run in _look(session, left) if run.active]
@@ -260,7 +271,7 @@ def fetch(run: RunInfo, to: Path, console: Console, only: Sequence[str] = ()) ->
             target, logs = format1.fetch_submitted(session, run, to, only)
         else:
             target, logs = fetching.fetch(session, run, to, console, only), []
-        for name in () if only else ("job.out", *logs):
+        for name in () if only else ("job.out", "job.earlier.out", *logs):
             session.disk_of(door).get(folder, session.call(door, list_folder, folder, name), str(target))
     return target
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from ec2ddp import bundled
 from ec2ddp.core.run.job import FROM_RUN, PLACEHOLDER, WEBHOOK, rank_template
 from ec2ddp.errors import SettingError
-from ec2ddp.model.units import parse_duration
+from ec2ddp.model.units import parse_duration, parse_limit
 from ec2ddp.settings.fields import Settings, between, one_of, setting, shaped, unless_empty
 from ec2ddp.settings.trainers import TRAINERS, Trainer
 
@@ -172,6 +172,12 @@ class Job(Settings):
         None, "TEXT", "A name that commands take in place of the run's id.", check=_label
     )
     after: Sequence[str] = setting((), "RUN", "Start once that run has succeeded, and not if it fails.")
+    save_every: str | None = setting(
+        None,
+        "DURATION",
+        "Ask the job for a checkpoint this often, or off. On spot, ec2ddp chooses.",
+        check=parse_limit,
+    )
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
         if self.script and self.module:

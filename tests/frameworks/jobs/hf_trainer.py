@@ -1,6 +1,7 @@
 """A GPT-2 with dropout, shuffled data and a schedule, under the Hugging Face Trainer."""
 
 import argparse
+import os
 
 import on_cpus
 import torch
@@ -10,8 +11,10 @@ import transformers
 parser = argparse.ArgumentParser()
 parser.add_argument("--output_dir", default="out")
 parser.add_argument("--resume_from_checkpoint")
+parser.add_argument("--resume_from_last", action="store_true")
 parser.add_argument("--keep_all", action="store_true")
 parser.add_argument("--fsdp", action="store_true")
+parser.add_argument("--never_save", action="store_true")
 args = parser.parse_args()
 
 
@@ -34,6 +37,8 @@ trainer = transformers.Trainer(
     args=transformers.TrainingArguments(
         args.output_dir,
         max_steps=toy.STEPS,
+        save_strategy="no" if args.never_save else "steps",
+        save_only_model=args.never_save,
         save_steps=toy.SAVE_EVERY,
         save_total_limit=None if args.keep_all else 1,
         per_device_train_batch_size=toy.BATCH,
@@ -46,6 +51,8 @@ trainer = transformers.Trainer(
     train_dataset=[{"input_ids": text, "labels": text} for text in torch.randint(64, (256, 8))],
     callbacks=[Report()],
 )
+if args.resume_from_last and os.path.isdir(args.output_dir):
+    args.resume_from_checkpoint = transformers.trainer_utils.get_last_checkpoint(args.output_dir)
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 toy.print_weights(trainer.model)
 torch.distributed.destroy_process_group()

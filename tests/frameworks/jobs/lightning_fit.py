@@ -19,6 +19,7 @@ parser.add_argument("--keep_all", action="store_true")
 parser.add_argument("--async_io", action="store_true")
 parser.add_argument("--two_optimizers", action="store_true")
 parser.add_argument("--sharded", action="store_true")
+parser.add_argument("--never_save", action="store_true")
 args = parser.parse_args()
 
 
@@ -83,6 +84,7 @@ trainer = lightning.Trainer(
     max_epochs=toy.STEPS // toy.SAVE_EVERY,
     callbacks=ModelCheckpoint(save_top_k=-1) if args.keep_all else None,
     plugins=AsyncCheckpointIO(SlowDisk()) if args.async_io else None,
+    enable_checkpointing=not args.never_save,
     log_every_n_steps=1,
     enable_progress_bar=False,
 )

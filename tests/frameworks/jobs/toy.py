@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 STEPS, SAVE_EVERY, BATCH = 40, 10, 4
 # While this file exists, steps are as slow as a real model's, and the job stops after the step that it names.
-BRAKE, SLOW_STEP_S = "/tmp/brake", 0.25
+BRAKE, SLOW_STEP_S = os.environ.get("BRAKE", "/tmp/brake"), 0.25
 
 
 def model():

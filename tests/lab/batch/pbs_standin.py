@@ -84,6 +84,8 @@ def shape_of(limits):
 
 def qsub(args):
     script = Path(args[-1]).read_bytes().decode(errors="surrogateescape")
+    if "PBS_JOBID" in os.environ and (SPOOL / "no-flatuid").exists():
+        refuse("Bad UID for job execution")
     if "\r\n" in script:
         refuse("script contains cr, lf")
     pairs = getopt.getopt([*directives(script), *args], "A:hj:l:N:o:q:r:S:W:")[0]

@@ -16,7 +16,7 @@ starts = json.loads(path.read_text())["starts"] if path.exists() else 0
 def save(*_):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     path.write_text("")
-    time.sleep(1.5 * rank)
+    time.sleep(float(os.environ.get("WRITE_S", 1.5)) * rank)
     path.write_text(json.dumps({"starts": starts + 1}))
     sys.exit(0)
 

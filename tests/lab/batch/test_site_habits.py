@@ -63,14 +63,36 @@ def test_a_job_saves_before_its_walltime_and_goes_on_by_itself(cluster, schedule
 
 
 @on("slurm", "pbs")
-def test_a_cancel_from_elsewhere_leaves_a_whole_save_and_is_no_success(cluster, scheduler):
-    run_id, job_id = started(cluster, *JOB, "--requeue", 1)
+@pytest.mark.parametrize("launcher", ["direct", "mpirun"])
+def test_a_cancel_from_elsewhere_leaves_a_whole_save_and_is_no_success(cluster, scheduler, launcher):
+    job = (*JOB[:2], launcher, "--modules", "pytorch,openmpi", *JOB[3:])
+    run_id, job_id = started(cluster, *job, "--requeue", 1)
     cluster.shell(f"{'scancel' if scheduler == 'slurm' else 'qdel'} {job_id}")
 
     run = ended(cluster, run_id)
 
     assert (run["state"], run["exit_code"], run["saves"]) == ("interrupted", 1, 1), log(cluster, run_id)
-    assert cluster.follow(cluster.submit(*JOB[:-1], "--", 1)).stdout.count("start 1") == 2
+    assert cluster.follow(cluster.submit(*job[:-1], "--", 1)).stdout.count("start 1") == 2
+
+
+@on("pbs")
+def test_a_save_that_outlasts_the_kill_delay_is_put_down_to_the_scheduler(cluster):
+    run_id, job_id = started(cluster, *JOB, "--env", "WRITE_S=60", 1)
+    cluster.shell(f"qdel {job_id}")
+    assert "killed before its last save" in ended(cluster, run_id)["reason"]
+
+
+@on("pbs")
+def test_a_server_s_refusal_to_requeue_is_passed_on(cluster):
+    (cluster.spool / "no-flatuid").touch()
+    try:
+        run = ended(cluster, started(cluster, *JOB, "--walltime", "25s", "--requeue", 1)[0])
+    finally:
+        (cluster.spool / "no-flatuid").unlink()
+    assert run["saves"] == 1 and "Bad UID" in run["reason"] and "flatuid" in run["reason"], run
+    cluster.ec2ddp("resume", run["id"])
+    assert ended(cluster, run["id"])["state"] == "succeeded"
+    assert "walltime" in (cluster.workdir / run["id"] / "job.earlier.out").read_text()
 
 
 @pytest.mark.parametrize(

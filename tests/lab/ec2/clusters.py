@@ -36,7 +36,7 @@ def changes(lab):
 
 
 def launches(lab):
-    return [call for call in lab.calls if call.action == "RunInstances"]
+    return [call for call in lab.calls if call.action == "RunInstances" and not call.params.get("DryRun")]
 
 
 def lose_local_state(lab):

@@ -110,6 +110,7 @@ def test_a_new_bastion_gets_what_the_old_one_had(lab):
     wait_until(lambda: not hosts["node0"].run(f"find {ROOT}/active -name '{run_id}*'").stdout)
     hosts["bastion"].vanish()
     wait_until(stored(up(lab)["bastion"], run_id, "code.json").exists)
+    wait_until(lambda: hosts["node0"].run("pgrep -f '[r]unner.uploader'", check=False).returncode)
     hosts["node0"].vanish()
     lab.ec2ddp("fetch")
     assert fetched(lab) == ["early.bin", "model.bin"]

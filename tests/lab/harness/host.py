@@ -97,6 +97,10 @@ class Host:
         """Publish the interruption notice in the host's metadata. Follow it with `vanish`."""
         self._ask("spot_notice", seconds)
 
+    def recommend_rebalance(self):
+        """Publish a rebalance recommendation in the host's metadata."""
+        self._ask("recommend_rebalance")
+
     def shape(self, mbit, burst_kb=256):
         """Limit what the host sends until its next boot; None lifts the limit. A burst passes at once."""
         self.wait_booted()

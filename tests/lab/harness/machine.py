@@ -50,7 +50,7 @@ class Machine:
         self.mounts = image_mounts(image)
         self.on_power_off = lambda: None
         self.lock = threading.RLock()
-        self.disk = self.init = self.namespace = self.public_ip = self.notice = None
+        self.disk = self.init = self.namespace = self.public_ip = self.notice = self.advice = None
         self.firewall = ""
         self.destroyed = self.with_docker = False
         self.dockerd = None
@@ -205,6 +205,9 @@ class Machine:
         moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
         self.notice = json.dumps({"action": "terminate", "time": moment})
 
+    def recommend_rebalance(self):
+        self.advice = json.dumps({"noticeTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())})
+
     def answer_metadata(self, method, path, headers, _body):
         if path == "/latest/api/token":
             lifetime = headers.get("X-aws-ec2-metadata-token-ttl-seconds", "")
@@ -216,6 +219,7 @@ class Machine:
             "/latest/meta-data/instance-id": self.name,
             "/latest/meta-data/local-ipv4": str(self.address.ip),
             "/latest/meta-data/spot/instance-action": self.notice,
+            "/latest/meta-data/events/recommendations/rebalance": self.advice,
         }
         if path.startswith(CREDENTIALS):
             for role, credentials in self.fleet.credentials(self.name).items():

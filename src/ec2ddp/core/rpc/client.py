@@ -47,7 +47,10 @@ def kept_open(connect: Callable[[], Wire]) -> Callable[[], ContextManager[Wire]]
 
     @contextlib.contextmanager
     def lend() -> Iterator[Wire]:
-        wire = idle.pop() if idle else connect()
+        try:
+            wire = idle.pop()
+        except IndexError:
+            wire = connect()
         try:
             yield wire
         except BaseException:

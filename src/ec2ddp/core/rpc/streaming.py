@@ -56,6 +56,10 @@ class _Batch:
         self._pending = bytearray()
 
     def write(self, data: bytes) -> None:
+        if len(data) >= CHUNK_BYTES:  # Spares it two copies.
+            self.flush()
+            self._wire.send_data(data)
+            return
         self._pending += data
         if len(self._pending) >= CHUNK_BYTES:
             self.flush()
@@ -86,8 +90,12 @@ def send_files(
     offsets: dict[str, int],
     on_bytes: OnBytes | None = None,
     as_listed: bool = False,
+    are_blobs: bool = False,
 ) -> None:
-    """Send each file as it is now, or `as_listed` if it has grown. One that cannot be read is left out."""
+    """Send each file as it is now, or `as_listed` if it has grown. One that cannot be read is left out.
+
+    Blobs are named by their hashes, so only the receiver reads them for that.
+    """
     batch = _Batch(wire)
     for name, entry in listing.items():
         path = source_path(folder, name)
@@ -101,13 +109,19 @@ def send_files(
         with file:
             now = signature(os.fstat(file.fileno()))
             sent = entry if as_listed and now.size > entry.size else now
-            _send_file(batch, name, file, sent, offsets.get(name, 0), on_bytes)
+            _send_file(batch, name, file, sent, offsets.get(name, 0), on_bytes, are_blobs and len(name) == 64)
     batch.record(None)
     batch.flush()
 
 
 def _send_file(
-    batch: _Batch, name: str, file: IO[bytes], entry: Entry, offset: int, on_bytes: OnBytes | None
+    batch: _Batch,
+    name: str,
+    file: IO[bytes],
+    entry: Entry,
+    offset: int,
+    on_bytes: OnBytes | None,
+    is_blob: bool,
 ) -> None:
     offset = min(offset, entry.size)
     batch.record(_Header(name, entry, offset))
@@ -117,7 +131,8 @@ def _send_file(
         chunk = file.read(min(left, CHUNK_BYTES))
         if not chunk:  # Cut short while it was read. The promised length is padded out.
             chunk, whole = bytes(min(left, CHUNK_BYTES)), False
-        digest.update(chunk)
+        if not is_blob:
+            digest.update(chunk)
         batch.write(chunk)
         left -= len(chunk)
         if on_bytes:
@@ -125,7 +140,7 @@ def _send_file(
     now = signature(os.fstat(file.fileno()))
     # A log that only grew is good up to the promised length. A rewritten file is not.
     whole = whole and (now == entry or now.size > entry.size)
-    batch.record(digest.hexdigest() if whole else None)
+    batch.record((name if is_blob else digest.hexdigest()) if whole else None)
 
 
 def receive_files(wire: Wire, folder: str, on_bytes: OnBytes | None = None, inert: bool = False) -> Listing:

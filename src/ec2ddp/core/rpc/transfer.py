@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import queue
+import re
 from typing import Callable
 
 from ec2ddp.core.files.copying import inside, remove_files, require_space
@@ -34,7 +35,11 @@ def receive(caller: Caller, folder: str) -> Listing:
 
 
 def send(caller: Caller, folder: str, listing: Listing, offsets: dict[str, int]) -> None:
-    send_files(caller.wire, caller.path(folder), listing, offsets)
+    send_files(caller.wire, caller.path(folder), listing, offsets, are_blobs=_holds_blobs(folder))
+
+
+def _holds_blobs(folder: str) -> bool:
+    return bool(re.fullmatch("pool|saves/[^/]+/blobs", folder))
 
 
 def remove(caller: Caller, folder: str, names: list[str]) -> None:
@@ -109,7 +114,7 @@ def upload(
     def attempt(wanted: Listing) -> Listing:
         offsets = call(wire, make_room, to, wanted)
         receiving = begin_call(wire, receive, to)
-        send_files(wire, source, wanted, offsets, on_bytes, as_listed)
+        send_files(wire, source, wanted, offsets, on_bytes, as_listed, _holds_blobs(to))
         return receiving.result()
 
     return _twice(attempt, listing)

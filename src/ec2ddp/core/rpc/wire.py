@@ -28,7 +28,9 @@ _HEADER = struct.Struct(">cI")
 _JSON, _DATA, _TICK = b"J", b"D", b"T"
 
 Message = TypeVar("Message")
-Purpose = Literal["files", "join", "mpi", "keeper", "news", "blobs", "stacks", "lost", "signal"]
+Purpose = Literal[
+    "files", "join", "mpi", "keeper", "news", "blobs", "stacks", "lost", "signal", "environment"
+]
 OnData = Callable[[bytes], object]
 
 

@@ -30,6 +30,7 @@ CARRIED = (
     "data",
     "packages",
     "stored_bytes",
+    "save_seconds",
 )
 
 

@@ -119,6 +119,11 @@ class RunInfo:
     # Whether the store holds its record, logs and last save, and the size of its saves there.
     stored: bool = False
     stored_bytes: int | None = None
+    # How long a save takes until it is stored, and what work is not protected, with the remedy.
+    save_seconds: float | None = None
+    risk: str | None = None
+    # The nodes that have a spot notice.
+    leaving: list[str] = field(default_factory=list)
 
     @property
     def group(self) -> str:

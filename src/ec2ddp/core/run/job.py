@@ -65,6 +65,8 @@ class ResolvedJob:
     restarts: int = 0
     hang_timeout_s: int | None = None
     mirror_every_s: int = 60
+    # None leaves it to ec2ddp, and 0 is never.
+    save_every_s: int | None = None
     gpus_per_run: int | None = None
     notify: bool = False
     # Shell text, which takes the place of `entry`.

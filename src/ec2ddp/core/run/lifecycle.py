@@ -119,6 +119,8 @@ def on_node(record: RunInfo, node: str, has_runner: bool, asked: StopReason | No
         return replace(ended(record, "stopped", outcomes.stopped(node, asked).reason), ended=at)
     cause: Cause = asked or ("lost" if record.batch else "crash")  # A scheduler has its own reasons to kill.
     reason = f"{node} went down, or its runner was killed"
+    if asked in ("scheduler", "walltime"):
+        reason = f"{outcomes.stopped(node, asked).reason}, and it was killed before its last save had ended"
     return replace(ended(record, "interrupted", reason, cause if record.attempts else None), ended=at)
 
 
@@ -158,6 +160,7 @@ def reconcile(reports: Sequence[RunInfo]) -> RunInfo:
         saves=furthest.saves,
         saved_at=furthest.saved_at,
         store_problem=problem,
+        risk=next((run.risk for run in latest if run.risk), None),
         stored=best.over and not problem and any(run.stored for run in latest),
         stored_bytes=next(
             (run.stored_bytes for run in (best, *reports) if run.stored_bytes is not None), None

@@ -14,7 +14,7 @@ from ec2ddp.core.rpc import openssh
 from ec2ddp.core.rpc.client import kept_open
 from ec2ddp.core.rpc.wire import GREETING, SILENCE_S, Hello, HungUp, Wire, dial
 from ec2ddp.core.run.roster import Endpoint, StoreAt
-from ec2ddp.core.store.folder import RemoteFolder
+from ec2ddp.core.store.folder import SSH_STREAMS, RemoteFolder
 from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import NodeError
 
@@ -30,7 +30,7 @@ def open_store(at: StoreAt | Endpoint, root: Root) -> Store:
 
         sys.path += {f"{root.path}/{at.library}"} - set(sys.path)
         return Bucket(at)
-    return RemoteFolder(kept_open(lambda: _log_in(str(at.host), root)))
+    return RemoteFolder(kept_open(lambda: _log_in(str(at.host), root)), SSH_STREAMS)
 
 
 def _log_in(host: str, root: Root) -> Wire:

@@ -6,9 +6,10 @@ import contextlib
 import os
 from typing import Callable, ContextManager
 
+from ec2ddp.core import parallel
 from ec2ddp.core.files.copying import copy_file, inside, remove_files, room_in
 from ec2ddp.core.files.documents import write_text
-from ec2ddp.core.files.listing import Listing, list_files
+from ec2ddp.core.files.listing import Listing, list_files, total_size
 from ec2ddp.core.files.trees import UNTOUCHED_NS
 from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import call
@@ -17,6 +18,10 @@ from ec2ddp.core.rpc.streaming import OnBytes, Sources, source_path
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.core.store.protocol import POOL
+
+# AWS limits each connection to 5 Gbit/s. Through SSH, each stream is a login.
+STREAMS, SSH_STREAMS = 12, 3
+BYTES_FOR_A_STREAM = 16 << 20
 
 
 class LocalFolder:
@@ -97,8 +102,21 @@ def lend(caller: Caller, address: str) -> Endpoint:
 class RemoteFolder:
     """The root of another host. `connection` lends a wire to an agent or a runner there."""
 
-    def __init__(self, connection: Callable[[], ContextManager[Wire]]) -> None:
-        self._connection = connection
+    def __init__(self, connection: Callable[[], ContextManager[Wire]], streams: int = 1) -> None:
+        self._connection, self._streams = connection, streams
+
+    def _in_streams(self, listing: Listing, move: Callable[[Wire, Listing], Listing]) -> Listing:
+        names = sorted(listing, key=lambda name: -listing[name].size)
+        streams = max(1, min(self._streams, len(names), total_size(listing) // BYTES_FOR_A_STREAM))
+
+        def stream(part: Listing) -> Listing:
+            with self._connection() as wire:
+                return move(wire, part)
+
+        if streams == 1:
+            return stream(listing)
+        parts = [{name: listing[name] for name in names[first::streams]} for first in range(streams)]
+        return {name: entry for part in parallel.each(stream, parts) for name, entry in part.items()}
 
     def read(self, key: str) -> str | None:
         with self._connection() as wire:
@@ -119,12 +137,14 @@ class RemoteFolder:
     def put(
         self, prefix: str, listing: Listing, sources: Sources, on_bytes: OnBytes | None = None
     ) -> Listing:
-        with self._connection() as wire:
-            return transfer.upload(wire, sources, listing, prefix, on_bytes, as_listed=prefix == POOL)
+        return self._in_streams(
+            listing, lambda wire, part: transfer.upload(wire, sources, part, prefix, on_bytes, prefix == POOL)
+        )
 
     def get(self, prefix: str, listing: Listing, folder: str, on_bytes: OnBytes | None = None) -> Listing:
-        with self._connection() as wire:
-            return transfer.download(wire, prefix, listing, folder, on_bytes)
+        return self._in_streams(
+            listing, lambda wire, part: transfer.download(wire, prefix, part, folder, on_bytes)
+        )
 
     def remove(self, prefix: str, names: list[str]) -> None:
         with self._connection() as wire:

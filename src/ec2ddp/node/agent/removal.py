@@ -43,6 +43,7 @@ def remove_runs(caller: Caller, runs: list[RunInfo]) -> None:
         for entry in list(os.scandir(paths.folder)) if os.path.isdir(paths.folder) else ():
             if entry.name not in _RECORDS:
                 delete_folder(entry.path)
+        delete_folder(os.path.realpath(paths.blobs) if os.path.islink(paths.blobs) else paths.blobs)
         delete_folder(paths.saves)
         remove_stored(LocalFolder(root.path), run)
         discard(*glob.glob(f"{glob.escape(root.queue)}/ended/*-{glob.escape(run.id)}.json"))

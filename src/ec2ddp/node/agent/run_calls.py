@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from ec2ddp.core.files import locks
-from ec2ddp.core.files.documents import read_listing
+from ec2ddp.core.files.documents import read_listing, write_json
 from ec2ddp.core.files.listing import CHUNK_BYTES, checksum
 from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.server import Caller
@@ -18,7 +18,8 @@ from ec2ddp.node.machine import processes
 from ec2ddp.node.output.logbook import batching_s, start_of_tail
 from ec2ddp.node.runs import records
 
-STOP_WAIT_S = 90
+# A large last save is written, and then stored.
+STOP_WAIT_S = 1800
 
 
 class RunOnNode(NamedTuple):
@@ -91,3 +92,8 @@ def stop_runs(caller: Caller, ids: list[str]) -> None:
     for folder in filter(os.path.isdir, (caller.root.run(run).folder for run in ids)):
         if stuck := processes.kill_run(folder):
             raise NodeError(f"processes {sorted(stuck)} do not die even on SIGKILL. Reboot this host.")
+
+
+def note_replaced(caller: Caller) -> None:
+    """Tell runs that train on after a spot notice that the next node is ready."""
+    write_json(caller.root.replaced, True)

@@ -61,8 +61,10 @@ class Head:
         try:
             write_json(folder.notes, Notes(self._job_id))
             self._take_secrets()
+            if run.batch and run.batch.scheduler != "slurm":  # PBS replaces job.out as each attempt ends.
+                folder.keep_output()
             if self._job_id:
-                parallel.background(self._walltime.watch, lambda: self._events.put("walltime"))
+                parallel.background(self._walltime.watch, lambda: self._events.put("walltime"), self._save_s)
             with start_agents(folder, self._spec, self._job_id) as nodes:
                 run = self._attend(nodes, self._begin(nodes.client))
         except (Ec2ddpError, OSError) as error:
@@ -84,6 +86,9 @@ class Head:
     def _take(self, number: int, frame: object) -> None:
         self._is_terminated |= number == signal.SIGTERM
         self._events.put(number)
+
+    def _save_s(self) -> float:
+        return records.read_state(self._folder.node(0)).get("save_seconds") or 0
 
     def _take_secrets(self) -> None:
         """Read the job's secrets from its folder or, if it was submitted by hand, the environment."""

@@ -90,6 +90,7 @@ def ask_again(caller: Caller, path: str, changes: AttemptChanges, secrets: dict[
     write_json(folder.resume_file, changes)
     if secrets:
         write_json(folder.secrets, secrets)
+    folder.keep_output()
     discard(folder.stopped, folder.notes, folder.output)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,6 +62,12 @@ class RunFolder:
 
     def node(self, rank: int) -> RunPaths:
         return Root(f"{self.path}/node{rank}").run(self.id)
+
+    def keep_output(self) -> None:
+        """Add the last attempt's job.out to job.earlier.out."""
+        with contextlib.suppress(OSError), open(self.output, "rb") as last:  # noqa: SIM117
+            with open(f"{self.path}/job.earlier.out", "ab") as kept:
+                shutil.copyfileobj(last, kept)
 
     def log(self, rank: int) -> str:
         return f"{self.path}/node{rank}.log"

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import subprocess
 import time
 from typing import Callable
 
@@ -38,7 +39,7 @@ class Walltime:
         ask = ["scontrol", "show", "job"] if self._is_slurm else ["qstat", "-f"]
         return dict(re.findall(r"([\w.]+) ?= ?(\S+)", facts.tool(*ask, self._job_id) or ""))
 
-    def watch(self, on_time: Callable[[], object]) -> None:
+    def watch(self, on_time: Callable[[], object], save_s: Callable[[], float] = float) -> None:
         """Call `on_time` shortly before the end. Where a node may not ask, the request counts."""
         while True:
             told = self._attributes()
@@ -49,7 +50,7 @@ class Walltime:
                 self._began = time.monotonic() - used_s
             elif used_s := seconds(told.get("resources_used.walltime", "")):
                 self._began = min(self._began, time.monotonic() - used_s)
-            if (left_s := self._left_s - min(MARGIN_S, self._limit_s / 4)) < 1:
+            if (left_s := self._left_s - min(max(MARGIN_S, 2 * save_s() + 20), self._limit_s / 4)) < 1:
                 on_time()
                 return
             time.sleep(min(left_s, ASK_EVERY_S))
@@ -73,14 +74,24 @@ class Walltime:
         for number in (signal.SIGTERM, *WARNINGS):
             signal.signal(number, signal.SIG_IGN)
         os.chdir(folder.path)
+        said = ""
         if self._is_slurm:
             if facts.tool("scontrol", "requeue", self._job_id) is not None or self._is_queued_again():
                 return self._job_id
         else:
             again = ["qsub", "-W", f"depend=afterany:{self._job_id}", "-o", folder.output, folder.script]
-            if answer := facts.tool(*again, apart=True):  # PBS kills by session.
-                return answer.split()[-1]
-        raise NodeError(f"the scheduler refused to queue it again. `ec2ddp resume {folder.id}` goes on")
+            try:
+                done = facts.capture(
+                    again, facts.TOOL_WAIT_S, start_new_session=True
+                )  # PBS kills by session.
+                if not done.returncode and done.stdout.split():
+                    return done.stdout.split()[-1]
+                said = f" ({done.stderr.strip()[:200]})"
+            except (OSError, subprocess.TimeoutExpired) as error:
+                said = f" ({type(error).__name__})"
+            if "Bad UID" in said:
+                said += ", as a server without flatuid does for a job's own qsub"
+        raise NodeError(f"the scheduler refused to queue it again{said}. `ec2ddp resume {folder.id}` goes on")
 
     def _is_queued_again(self) -> bool:
         """Whether Slurm has requeued the job, though its answer was lost or a refusal."""

@@ -8,6 +8,7 @@ import shlex
 import shutil
 from typing import Callable, Dict, List
 
+from ec2ddp.core.files.copying import copy_file
 from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.paths import Root
 from ec2ddp.core.run.plan import Plan, Setup
@@ -51,6 +52,7 @@ class Installer:
         self._setup = plan.setup
         self._options = list(plan.job.install_options)
         self._root = root
+        self._is_copied = bool(plan.cluster.get("instance_type"))
         self._run = run
         self._prefix = root.environment(plan.setup.key)
 
@@ -78,7 +80,19 @@ class Installer:
         env = {name: value for name, value in base.items() if name != "VIRTUAL_ENV"}
         uv = self._uv(base)
         argv = [uv, "sync", "--locked", "--project", os.path.dirname(lock) or ".", *self._options]
-        self._run(argv, {**env, "UV_PROJECT_ENVIRONMENT": self._prefix}, "uv sync --locked")
+        # Both go with the environment to other nodes.
+        own = {
+            "UV_PYTHON_INSTALL_DIR": f"{self._prefix}.python",
+            **env,
+            "UV_PROJECT_ENVIRONMENT": self._prefix,
+        }
+        self._run(
+            argv,
+            own if self._is_copied else {**env, "UV_PROJECT_ENVIRONMENT": self._prefix},
+            "uv sync --locked",
+        )
+        if self._is_copied and not os.path.exists(f"{self._prefix}/bin/uv"):
+            copy_file(os.path.realpath(uv), f"{self._prefix}/bin/uv", link=True)
         self._add_command("uv", [uv])
         if not has_own_torch(self._prefix):
             self._borrow_torch()

@@ -21,6 +21,7 @@ from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
 from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, is_conda
+from ec2ddp.node.environment.packs import Packs
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.runs import records, workspace
@@ -40,7 +41,13 @@ def turn(paths: RunPaths, logbook: Logbook) -> IO[str]:
 
 
 def prepare(
-    paths: RunPaths, plan: Plan, views: list[str], env: dict[str, str], run: RunCommand, logbook: Logbook
+    paths: RunPaths,
+    plan: Plan,
+    views: list[str],
+    env: dict[str, str],
+    run: RunCommand,
+    logbook: Logbook,
+    packs: Packs,
 ) -> dict[str, str]:
     """Install what the job needs, and return the variables that it runs with."""
     assert plan.setup
@@ -55,7 +62,7 @@ def prepare(
         if mark and not os.path.exists(mark):
             discard(f"{prefix}.done")
         if read_cache(f"{prefix}.done", object) is None:
-            _install(paths, plan, views, env, activated, run, logbook)
+            _install(paths, plan, views, env, activated, run, logbook, packs)
             if mark:
                 write_json(mark, True)
     if failure := read_cache(f"{prefix}/{_FAILURE}", str):
@@ -120,6 +127,7 @@ def _install(
     activated: dict[str, str],
     run: RunCommand,
     logbook: Logbook,
+    packs: Packs,
 ) -> None:
     assert plan.setup
     setup, prefix = plan.setup, paths.root.environment(plan.setup.key)
@@ -147,14 +155,18 @@ def _install(
     activated = {**pins, **activated}
     installer = Installer(plan, paths.root, lambda argv, env, what: run(argv, folder, env, what))
     try:
-        if setup.requirements:
+        if not setup.requirements:
+            installer.lay_over(base)
+        elif not packs.unpack():
             logbook.note(f"installing {setup.requirements}")
-        installer.install(base, activated) if setup.requirements else installer.lay_over(base)
+            installer.install(base, activated)
+            packs.pack(list(changed(list_files(folder), before)))
     except NodeError as error:
         if not plan.job.is_setup_optional:
             raise
         installer.lay_over(base)  # This raises in turn if the run is only being stopped.
         write_json(f"{prefix}/{_FAILURE}", str(error).partition("\n")[0])
+    packs.settled.set()  # Commands may change the system too, so every node runs its own.
     if setup.commands:
         _wait_for_first_boot(logbook)
     for command in setup.commands:

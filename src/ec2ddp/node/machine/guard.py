@@ -26,7 +26,9 @@ LAST_SEEN = "/var/lib/ec2ddp/last-seen"
 LAST_BOOT_END = "/run/ec2ddp/last-boot-end.json"
 # Deleted at power-off, so that a host whose disk has filled up can still boot.
 BALLAST = "/var/lib/ec2ddp/ballast"
-NOTICE_FILE = "/run/ec2ddp/notice.json"
+# When AWS takes a spot node, and when it first advised moving off it.
+NOTICE_FILE, ADVICE_FILE = "/run/ec2ddp/notice.json", "/run/ec2ddp/advice.json"
+NOTICE_S = 120
 PORT = 29399
 POLL_S = 0.25
 # The longest sleep. A datagram, as after new limits, ends it at once.
@@ -78,7 +80,8 @@ def stop_runs(root: str, why: str) -> bool:
     """True while there are runs."""
     locks = active_runs(root)
     for lock in locks:
-        write(lock[: -len("lock")] + "stop", why)
+        if read(path := lock[: -len("lock")] + "stop") not in ("user", "deadline"):
+            write(path, why)
     return bool(locks)
 
 
@@ -107,14 +110,21 @@ def watch_for_spot_notice(url: str, root: str) -> None:
     from urllib.request import ProxyHandler, Request, build_opener
 
     fetch = build_opener(ProxyHandler({})).open
+
+    def ask(item: str) -> Any:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+        token = fetch(Request(f"{url}/latest/api/token", None, lifetime, method="PUT"), timeout=2).read()
+        request = Request(
+            f"{url}/latest/meta-data/{item}", None, {"X-aws-ec2-metadata-token": token.decode()}
+        )
+        return json.load(fetch(request, timeout=2))
+
     while True:
-        with contextlib.suppress(Exception):  # 404 until there is a notice.
-            lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-            token = fetch(Request(f"{url}/latest/api/token", None, lifetime, method="PUT"), timeout=2).read()
-            notice = f"{url}/latest/meta-data/spot/instance-action"
-            fetch(Request(notice, None, {"X-aws-ec2-metadata-token": token.decode()}), timeout=2).read()
-            write(NOTICE_FILE, True)
+        with contextlib.suppress(Exception):  # 404 until there is one.
+            write(NOTICE_FILE, ask("spot/instance-action").get("time"))
             stop_runs(root, "spot")
+        with contextlib.suppress(Exception):
+            write(ADVICE_FILE, ask("events/recommendations/rebalance").get("noticeTime"))
         time.sleep(2)
 
 

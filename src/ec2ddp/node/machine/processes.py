@@ -11,12 +11,13 @@ import stat
 import sys
 import threading
 import time
-from typing import Iterable, NamedTuple
+from typing import Callable, Iterable, NamedTuple
 
 from ec2ddp.core import entry
 
 MARKER = "EC2DDP_RUN_FOLDER"
 KILL_WAIT_S = 5
+BETWEEN_FILES_S = 3
 # Some programs try to close every descriptor that could exist.
 MAX_OPEN_FILES = 1 << 20
 REAP_EVERY_S = 30
@@ -120,14 +121,13 @@ def children_of(pids: list[int]) -> list[int]:
     return [pid for pid, entry in _table().items() if entry.parent in pids and not entry.dead] if pids else []
 
 
-def terminate(pids: list[int], grace_s: float, were_told: bool = False) -> None:
-    """SIGTERM to each, unless they have had one. Returns when they have ended, or the grace is over."""
-    for pid in () if were_told else pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGTERM)
+def await_end(pids: list[int], grace_s: float, is_writing: Callable[[], bool]) -> None:
+    """Wait until these have ended, or their grace is over and they have not been writing for a moment."""
     deadline, left = time.monotonic() + grace_s, set(pids)
     while left and time.monotonic() < deadline:
         left &= {pid for pid, entry in _table().items() if not entry.dead}
+        if deadline - time.monotonic() < BETWEEN_FILES_S and is_writing():
+            deadline = time.monotonic() + BETWEEN_FILES_S
         time.sleep(0.05 if left else 0)
 
 

@@ -11,7 +11,7 @@ from typing import Callable
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.parallel import wait_until
-from ec2ddp.core.paths import Root
+from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.node.machine import facts
 
 # A service of the Deep Learning AMI joins the disks and mounts them here, some time after each boot.
@@ -57,6 +57,21 @@ def ready(root: Root, note: Callable[[str], object]) -> bool:
         for home in (os.path.expanduser("~"), f"{root.path}/home"):  # The second is a container's.
             _link(f"{folder}/cache/{name}", f"{home}/.cache/{name}")
     return True
+
+
+def stage_saves(paths: RunPaths) -> None:
+    """Keep a run's blobs on the NVMe disks. It is for nodes whose other disk ends with them too."""
+    if (folder := folder_of(paths.root) or "").startswith(MOUNT):
+        os.makedirs(target := f"{folder}/blobs/{paths.id}", exist_ok=True)
+        _link(target, paths.blobs)
+
+
+def temporary_folder(root: Root) -> str:
+    """A short path on a disk. The newest image's /tmp is memory, which a checkpoint or pip can fill."""
+    if not (folder := folder_of(root) or "").startswith(MOUNT):
+        return "/var/tmp"
+    os.makedirs(f"{folder}/tmp", exist_ok=True)
+    return f"{folder}/tmp"
 
 
 def _why_unfit(root: Root, folder: str) -> str | None:

@@ -13,14 +13,21 @@ PARAMETERS = 4  # How many its optimizers train, and at least 1 if it has any.
 OFFSET = 5  # What a framework's step is ahead of STEPS, or NaN.
 TOTAL = 6  # The step at which a framework will end, or 0.
 FIRST_STEP_AT = 7
+CAN_SAVE = 11  # Whether it asks if a checkpoint is wanted.
+ANSWERED = 12  # The step in which it was last told so.
 # The runner writes these.
 BAR = 8  # No step with this or a higher number may begin. 0 lifts it.
 SHARED = 9  # The last of those that the runner has seen to.
 LEASE = 10  # No wait outlasts this monotonic time, so a runner that dies lets go.
+ASKED = 13  # A checkpoint is wanted at the first chance once this step has begun.
+HOLD = 14  # With STAND, no step begins after that checkpoint. With EXIT, the process ends there.
+STAND, EXIT = 1, 2
 # When the latest steps began, each at TIMES + its number % RING.
 TIMES, RING = 16, 4080
 BYTES = 8 * (TIMES + RING)
 LEASE_S = 3
+# The folder of a checkpoint that a framework has written on demand has a name that begins so.
+ON_DEMAND = "_ec2ddp-"
 
 
 def mapped(path: str) -> memoryview[float]:

@@ -21,10 +21,16 @@ class Probe:
     def __init__(self) -> None:
         self.folder = self.work = ""
         self._is_off = True
+        # The older checkpoints that had yet to arrive when this process began.
+        self._older: tuple[str, ...] = ()
+        self.may_await = False
         self.forget()
 
     def begin(self, folder: str) -> None:
         self.folder, self.work, self._is_off = folder, os.path.realpath(f"{folder}/work") + "/", False
+        if os.path.exists(f"{folder}/arriving"):
+            with open(f"{folder}/arriving", "rb") as file:
+                self._older, self.may_await = tuple(os.fsdecode(file.read()).split("\0")), True
 
     def forget(self) -> None:
         """Start anew, as a forked child must."""
@@ -36,6 +42,8 @@ class Probe:
         self.writers: set[object] = set()
         self._has_own_steps = self.is_paused = False
         self._inside: int | None = None
+        # Set while a framework writes a checkpoint that the runner has asked for.
+        self.is_on_demand = False
         # Gives a framework's step, or NaN, and its total. It is asked once, at the next step.
         self.framework: Callable[[], tuple[float, int]] | None = None
 
@@ -131,8 +139,39 @@ class Probe:
         if page[at.WRITERS]:
             self.writers.discard("failed")
             self.count_writers()
-        if 0 < page[at.BAR] <= number:
-            self._wait(at.STANDING, number, lambda: 0 < page[at.BAR] <= number)
+        if page[at.BAR] or page[at.HOLD]:
+            self._stand(number)
+
+    def _stand(self, number: int) -> None:
+        page = self.page
+
+        def is_held() -> bool:
+            has_answered = page[at.HOLD] == at.STAND and page[at.ANSWERED] >= page[at.ASKED]
+            return has_answered or 0 < page[at.BAR] <= number
+
+        if is_held():
+            self._wait(at.STANDING, number, is_held)
+        if page[at.HOLD] == at.EXIT:  # Its work is saved, and it has outlived SIGTERM.
+            raise SystemExit(128 + 15)
+
+    def should_save(self) -> bool:
+        """Whether a checkpoint is wanted. The runner asks while all ranks stand before one step."""
+        page = self.page
+        page[at.CAN_SAVE] = 1
+        if not (page[at.PARAMETERS] or self._has_own_steps):
+            self._step()
+        if is_wanted := page[at.ANSWERED] < page[at.ASKED] <= self.steps:
+            page[at.ANSWERED] = self.steps
+        return is_wanted
+
+    def await_older(self, path: str | None = None) -> None:
+        """Wait for the older checkpoints that are still arriving, or only if this path is of one."""
+        if self.may_await and (path is None or f"{os.path.realpath(path)}/".startswith(self._older)):
+            import fcntl
+
+            with open(f"{self.folder}/arriving") as file:  # The runner holds it until then, or until it dies.
+                fcntl.flock(file, fcntl.LOCK_SH)
+            self.may_await = False
 
     def _check_reading(self) -> None:
         """Tell whether the restored checkpoint has been read. Some scripts load after a warm-up step."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import queue
 import socket
@@ -11,6 +12,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Callable, List, Mapping, TypeVar
 
+from ec2ddp.core import parallel
 from ec2ddp.core.codec import declared, decode
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Request
@@ -32,9 +34,11 @@ from ec2ddp.node.output.first_error import first_real_error
 from ec2ddp.node.output.stacks import hung
 from ec2ddp.node.runner.follower import BEAT_S
 from ec2ddp.node.runner.messages import StepOrder, StepReport
-from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, STOP_GRACE_S, LastSave, Steps
+from ec2ddp.node.runner.steps import FAILURE_GRACE_S, LOSS_GRACE_S, LastSave, Steps
+from ec2ddp.node.runner.stopping import LONGEST_S, SPARE_S, STOP_GRACE_S, WindDown
 from ec2ddp.node.runs import records
 from ec2ddp.node.runs.links import CONNECT_WAIT_S
+from ec2ddp.node.saves.saver import Saver
 
 # A runner that has not joined by then is checked on, and one that lives is waited for much longer.
 JOIN_WAIT_S, LATE_JOIN_WAIT_S = 2, 600
@@ -57,11 +61,19 @@ class _Ended(Exception):
     grace_s: float = FAILURE_GRACE_S
     stalled_s: float = 0
     why: StopReason | None = None
+    # For how long a rank that is writing may outlast its grace, and whether its last step is saved already.
+    limit_s: float = 0
+    is_saved: bool = False
 
 
 class Coordinator:
-    def __init__(self, paths: RunPaths, plan: Plan, note: Callable[[str], None]) -> None:
-        self._paths, self._plan, self._note = paths, plan, note
+    def __init__(
+        self, paths: RunPaths, plan: Plan, note: Callable[[str], None], saver: Saver | None = None
+    ) -> None:
+        self._paths, self._plan, self._note, self._saver = paths, plan, note, saver
+        # While the job runs, a stop goes by way of this.
+        self._wind_down: WindDown | None = None
+        self._leaving: list[int] = []
         self._reports: queue.Queue[tuple[str, StepReport]] = queue.Queue()
         self._wires: dict[str, Wire] = {}
         self._quiet_s: dict[str, float] = {}
@@ -187,12 +199,35 @@ class Coordinator:
             latest = self._ask(Steps.restore, stalled_s)[self._plan.node]
             self._quiet_s.clear()
             self._tell(Steps.launch, latest)
-            if self._gather(silence_s):
+            if self._gather_launch(silence_s):
                 return _Ended(Outcome("succeeded", 0), 0)
             stacks = [stack for part in self._ask(Steps.stacks).values() for stack in part]
             return _Ended(hung(stacks, silence_s or 0), stalled_s=silence_s or 0)
         except _Ended as ended:
             return ended
+
+    def _gather_launch(self, silence_s: int | None) -> dict[str, object]:
+        done = functools.partial(self._reports.put, (self._plan.node, StepReport("wound_down", self._order)))
+        saver = self._saver
+        stop = self._wind_down = WindDown(self._paths, self._plan, saver, self._note, done) if saver else None
+        try:
+            return self._gather(silence_s)
+        except _Ended as ended:
+            if not (stop and stop.why):
+                raise
+            self._leaving, outcome = stop.leaving, stopped(stop.node, stop.why)
+            if ended.why != stop.why:  # Something else came first, such as the node's end.
+                raise replace(ended, outcome=outcome) from None
+            if stop.is_saved:
+                raise _Ended(outcome, FAILURE_GRACE_S, why=stop.why, is_saved=True) from None
+            limit_s = max(FAILURE_GRACE_S, stop.left_s() - SPARE_S)
+            raise _Ended(
+                outcome, min(STOP_GRACE_S[stop.why], limit_s), why=stop.why, limit_s=limit_s
+            ) from None
+        finally:
+            self._wind_down = None
+            if stop:
+                stop.abandon()
 
     def _with_cause(self, outcome: Outcome) -> Outcome:
         """Add to a failure whether the hardware or the script is its cause."""
@@ -208,8 +243,8 @@ class Coordinator:
         """Stop every node. Returns the outcome, and whether another attempt makes sense."""
         if ended.outcome is None:
             time.sleep(SETTLE_S)
-        self._tell(Steps.halt, ended.grace_s, why=ended.why)
-        deadline = time.monotonic() + ended.grace_s + HALT_WAIT_S
+        self._tell(Steps.halt, ended.grace_s, ended.why, ended.limit_s, ended.is_saved)
+        deadline = time.monotonic() + max(ended.grace_s, ended.limit_s) + HALT_WAIT_S
         waiting, outcome = set(self._wires), ended.outcome
         exits: list[Exit] = []
         while waiting and time.monotonic() < deadline:
@@ -230,13 +265,14 @@ class Coordinator:
             first_real_error(exits) if exits else failed(None, "no node could say why it failed")
         )
         if exits or len(self._wires) < len(self._plan.peers):
-            outcome = self._take_last_save(outcome)
+            outcome = self._take_last_save(outcome, ended.is_saved)
         return outcome, _is_failure(outcome) and not waiting
 
-    def _take_last_save(self, outcome: Outcome) -> Outcome:
-        job, ending = self._plan.job, "succeeded" if outcome.state == "succeeded" else "failed"
+    def _take_last_save(self, outcome: Outcome, is_saved: bool) -> Outcome:
+        job = self._plan.job
+        ending = "succeeded" if outcome.state == "succeeded" else "saved" if is_saved else "failed"
         is_complete = len(self._wires) == len(self._plan.peers)
-        self._tell(Steps.save, ending if is_complete else None, outcome.node, outcome.tail)
+        self._tell(Steps.save, ending if is_complete else None, outcome.node, outcome.tail, self._leaving)
         outcome, result = self._await_head(outcome)
         if not (last := decode(LastSave, result)):
             return outcome
@@ -295,8 +331,17 @@ class Coordinator:
             return node, None
         if report.event == "lost":
             raise _Ended(vanished(node), LOSS_GRACE_S)
-        if report.event == "stop":
-            raise _Ended(stopped(node, report.why), STOP_GRACE_S[report.why], why=report.why)
+        if report.event == "warned" and self._saver:
+            self._note(f"AWS advises moving off {node}, so the job is asked for a checkpoint")
+            parallel.background(self._saver.request)
+        if report.event == "wound_down" and self._wind_down:
+            raise _Ended(None, why=self._wind_down.why)
+        # With these, the ranks have had their signal already.
+        if report.event == "stop" and self._wind_down and report.why not in ("shutdown", "scheduler"):
+            self._wind_down.add(node, report)
+        elif report.event == "stop":
+            limit_s = LONGEST_S if report.why == "scheduler" else 0
+            raise _Ended(stopped(node, report.why), STOP_GRACE_S[report.why], why=report.why, limit_s=limit_s)
         if report.event == "error":
             raise _Ended(failed(node, report.error))
         if report.event == "ranks_failed":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import shutil
@@ -12,12 +11,11 @@ from ec2ddp.core.files.copying import inside, move_file
 from ec2ddp.core.files.documents import write_json
 from ec2ddp.core.files.trees import blob_listing
 from ec2ddp.core.paths import RunPaths
-from ec2ddp.core.rpc.client import kept_open
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.job import FROM_RUN
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.core.store import pool
-from ec2ddp.core.store.folder import LocalFolder, RemoteFolder
+from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.protocol import POOL, Store
 from ec2ddp.errors import DamagedError, Ec2ddpError, NodeError
 from ec2ddp.node.environment import downloads, setup, views
@@ -102,7 +100,7 @@ class RunData:
             *others,
         ]:
             if peer is not None:
-                disk = RemoteFolder(kept_open(functools.partial(self._links.connect, peer, "files")))
+                disk = self._links.disk_of(peer)
                 yield from ((disk, "scratch/"), (disk, ""))
             elif plan.store and plan.store.host != plan.node:
                 yield self._links.cluster_store(), ""

@@ -54,13 +54,13 @@ class Follower:
         self._orders.put(StepOrder(0, None))
 
     def _beat(self) -> None:
-        told = False
+        told: set[object] = set()
         with contextlib.suppress(OSError):
             while True:
                 self._head.send(StepReport("beat", quiet_s=self._steps.quiet_s()))
-                if not told and (why := self._steps.why_to_stop()):
-                    self._head.send(StepReport("stop", why=why))
-                    told = True
+                if (news := self._steps.stop_news()) and (key := news._replace(left_s=0)) not in told:
+                    self._head.send(news)
+                    told.add(key)
                 time.sleep(BEAT_S)
 
     def _answer(self, step: Callable[..., Any], request: Request, order: int) -> None:

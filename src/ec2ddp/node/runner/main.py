@@ -9,12 +9,14 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 import typing
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import carry_ballast
+from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.core.rpc.server import StandardStreams, explain, serve, serve_methods
 from ec2ddp.core.rpc.wire import Hello, Reply, Wire, listen
@@ -39,7 +41,7 @@ PATIENCE_S, RESTARTS_PATIENCE_S = 8.4, 60
 class Runner:
     def __init__(self, paths: RunPaths, plan: Plan, steps: Steps) -> None:
         self._paths, self._plan, self._steps = paths, plan, steps
-        self._coordinator = Coordinator(paths, plan, steps.logbook.note) if plan.node_rank == 0 else None
+        self._coordinator = Coordinator(paths, plan, steps.logbook.note, steps.saver) if steps.saver else None
         self._watched: dict[str, Wire] = {}
         self._patience_s = RESTARTS_PATIENCE_S if plan.job.restarts else PATIENCE_S
 
@@ -66,6 +68,9 @@ class Runner:
             typing.cast(socket.socket, wire.stream).settimeout(None)
             while True:
                 steps.keeper.probes.stir(wire.receive(bool))
+        elif hello.purpose == "environment" and steps.packs:
+            steps.packs.offer(wire.receive(str))
+            wire.send(Reply())
         elif hello.purpose == "blobs":
             steps.keeper.node_store.serve_blobs(wire)
         else:
@@ -121,11 +126,15 @@ class Runner:
             if uploader.store_end(**outcome._asdict(), ended=ended):
                 return True
             outcome = not_stored(str(uploader.problem))
+        if (parts := records.read_state(self._paths).get("parts")) == []:  # Another node has this one's.
+            records.update_state(self._paths, **outcome._asdict(), ended=ended)
+            uploader.store_record()
+            return True
         problem = (
             uploader.problem or f"{self._plan.node}: the last copy of its outputs has not been finished."
         )
         records.update_state(self._paths, **outcome._asdict(), ended=ended, store_problem=problem)
-        return uploader.store_end()
+        return parts is None and uploader.store_end()  # After a hand-over, the next attempt need not wait.
 
 
 def reserve_port() -> socket.socket:
@@ -134,6 +143,13 @@ def reserve_port() -> socket.socket:
     holder.bind(("", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return holder
+
+
+def _exit_for_next_attempt(paths: RunPaths) -> None:
+    """End a runner that is only storing once another has the run, which then stores it."""
+    while not locks.is_held(paths.lock):
+        time.sleep(0.2)
+    os._exit(0)
 
 
 def main() -> None:
@@ -156,6 +172,7 @@ def main() -> None:
             locks.sign(lock)
         carry_ballast(f"{paths.root.ballast}.runner")  # Its own, for an agent may have used the other.
         if not is_new:
+            wait_until(lambda: not locks.is_held(paths.root.storing_lock(paths.id)), 5)
             processes.kill_run(paths.folder)  # What a runner that was killed outright has left behind.
         elif opening.project:
             workspace.create(paths, opening.project)
@@ -187,6 +204,7 @@ def main() -> None:
         discard(paths.stop, paths.lock)
     if uploader and not is_stored:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        threading.Thread(target=_exit_for_next_attempt, args=(paths,), daemon=True).start()
         uploader.keep_trying()
     if busy:
         discard(storing)

@@ -44,9 +44,12 @@ class StepOrder(NamedTuple):
 class StepReport(NamedTuple):
     """What a node tells the coordinator."""
 
-    event: Literal["join", "beat", "stop", "done", "error", "ranks_failed", "lost"]
+    event: Literal["join", "beat", "stop", "warned", "wound_down", "done", "error", "ranks_failed", "lost"]
     order: int | None = None
     result: Any = None
     error: str = ""
     quiet_s: float = 0
     why: StopReason = "user"
+    # With a stop: how long the node has, and whether its replacement is ready.
+    left_s: float = 0
+    is_replaced: bool = False

@@ -33,10 +33,12 @@ class Signals:
         is_pbs = plan.about.batch and plan.about.batch.scheduler == "pbs"
         self._delivery_s = PBS_DELIVERY_S if is_pbs else DELIVERY_S
 
-    @property
-    def ranks_were_told(self) -> bool:
-        """Whether the ranks have had SIGTERM, which a scheduler sends to every process."""
-        return self._is_batch and signal.SIGTERM in self._got
+    def has_told(self, pid: int) -> bool:
+        """Whether the scheduler has sent this rank SIGTERM. PBS reaches only the job's own session."""
+        with contextlib.suppress(OSError):
+            is_within = self._delivery_s != PBS_DELIVERY_S or os.getsid(pid) == os.getsid(0)
+            return self._is_batch and signal.SIGTERM in self._got and is_within
+        return False
 
     @property
     def why_terminated(self) -> StopReason | None:

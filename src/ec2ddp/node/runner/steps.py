@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
+import os
 import signal
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ec2ddp.core.files.documents import Document, read_cache
+from ec2ddp.core import parallel
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.client import stand_in
 from ec2ddp.core.run import goodput
@@ -25,7 +25,9 @@ from ec2ddp.node.output.logbook import Logbook
 from ec2ddp.node.output.stacks import Stack
 from ec2ddp.node.planning.planner import NodeFacts, resuming, why_on_cpu
 from ec2ddp.node.runner.activity import Activity, watching_efa
+from ec2ddp.node.runner.messages import StepReport
 from ec2ddp.node.runner.signals import Signals
+from ec2ddp.node.runner.stopping import LONGEST_S, STOP_GRACE_S, time_to_stop_s, until_power_off_s
 from ec2ddp.node.runner.workload import Workload
 from ec2ddp.node.runs import records, workspace
 from ec2ddp.node.runs.links import Links
@@ -35,14 +37,13 @@ from ec2ddp.node.saves.places import path_of
 from ec2ddp.node.saves.saver import Saver
 
 if TYPE_CHECKING:
+    from ec2ddp.node.environment.packs import Packs
     from ec2ddp.node.runner.data import RunData
     from ec2ddp.node.runner.uploader import Uploader
 
 FAILURE_GRACE_S = 2.5
 # Ranks that have lost a peer cannot save anything whole.
 LOSS_GRACE_S = 0.3
-# How long a job has to save its work after SIGTERM, by the reason for stopping it.
-STOP_GRACE_S = {"user": 10, "deadline": 30, "spot": 60, "shutdown": 10, "walltime": 60, "scheduler": 120}
 
 
 class RanksFailed(Exception):
@@ -71,6 +72,11 @@ class Steps:
         self.links = Links(paths, plan)
         self.uploader: Uploader | None = None
         self.data: RunData | None = None
+        self.packs: Packs | None = None
+        if plan.setup:
+            from ec2ddp.node.environment import packs
+
+            self.packs = packs.Packs(paths, plan, self.links, node.gpus, self.logbook.note)
         self.keeper = Keeper(paths, plan, self.links, self.workload, self.logbook.note)
         self.saver = self._make_saver() if plan.node_rank == 0 else None
         self._activity = Activity(
@@ -105,10 +111,16 @@ class Steps:
         needed_s = STOP_GRACE_S["deadline"] + 1.5 * sum(
             one.took_s for one in (self.saver, self.uploader) if one
         )
-        if self._plan.ephemeral and needed_s > guard.GRACE_S:
-            deadline = (read_cache(guard.STATUS_FILE, Document) or {}).get("deadline") or math.inf
-            return "deadline" if time.time() + needed_s > deadline + guard.GRACE_S else None
-        return None
+        return "deadline" if needed_s > guard.GRACE_S and needed_s > until_power_off_s() else None
+
+    def stop_news(self) -> StepReport | None:
+        """What the coordinator must know of this node's end."""
+        if not (why := self.why_to_stop()):
+            return StepReport("warned") if os.path.exists(guard.ADVICE_FILE) else None
+        left_s = time_to_stop_s(why, self.saver.took_s if self.saver else 0)
+        return StepReport(
+            "stop", why=why, left_s=left_s, is_replaced=os.path.exists(self._paths.root.replaced)
+        )
 
     def check(self) -> list[str] | None:
         """Check the links and GPUs. Returns the faults that forbid a start, or None with no GPU."""
@@ -122,6 +134,8 @@ class Steps:
             note(f"warning: this node trains on its CPU: {why}")
         if not self._node.has_driver:
             return None
+        if plan.gpus:
+            gpu_health.await_start(note)
         self._old_faults = gpu_health.faults(plan.gpus)
         if self._old_faults and not plan.gpus:  # On a machine of the user's, they may be long mended.
             note(f"warning: {'; '.join(self._old_faults)}")
@@ -164,13 +178,19 @@ class Steps:
 
     def prepare(self) -> None:
         paths, plan, state = self._paths, self._plan, records.read_state(self._paths)
+        if scratch.ready(paths.root, self.logbook.note) and plan.cluster.get("spot"):
+            scratch.stage_saves(paths)
+        if plan.cluster.get("instance_type") and "TMPDIR" not in self._host_env:
+            self._job_env.setdefault("TMPDIR", scratch.temporary_folder(paths.root))
         env, made = {**self._host_env, **self._job_env}, None
-        scratch.ready(paths.root, self.logbook.note)
         views = self._lay_out_data()
-        if plan.setup:
+        if plan.setup and self.packs:
             from ec2ddp.node.environment import setup
 
-            env = setup.prepare(paths, plan, views, env, self.workload.run, self.logbook)
+            try:
+                env = setup.prepare(paths, plan, views, env, self.workload.run, self.logbook, self.packs)
+            finally:
+                self.packs.settled.set()
             made = f"{paths.root.environment(plan.setup.key)}.made"
         if not plan.uses_head_folder:
             workspace.mark_inputs(paths, workspace.link_inputs(paths, plan, paths.work, views, made))
@@ -212,24 +232,38 @@ class Steps:
         if not has_succeeded:
             raise RanksFailed
 
-    def halt(self, grace_s: float, why: StopReason | None = None) -> list[Exit]:
-        self._activity.is_launched = False
-        self.keeper.halt()
+    def halt(
+        self, grace_s: float, why: StopReason | None = None, limit_s: float = 0, is_saved: bool = False
+    ) -> list[Exit]:
+        """End the job. While it writes a checkpoint, its grace is extended up to `limit_s`."""
+        self._activity.is_launched, self.keeper.probes.is_frozen = False, True
         if why == "scheduler":  # A second SIGTERM could cut the ranks' save short.
             self.signals.await_own(signal.SIGTERM)
-        exits = self.workload.halt(grace_s, self.signals.ranks_were_told)
+        limit, before = time.monotonic() + limit_s, (limit_s and self.workload.open_files()) or set()
+
+        def is_writing() -> bool:
+            return time.monotonic() < limit and (
+                self.keeper.probes.ranks().is_writing or bool((self.workload.open_files() or before) - before)
+            )
+
+        on_signal = functools.partial(self.keeper.let_go, is_saved)
+        exits = self.workload.halt(grace_s, self.signals.has_told, on_signal, is_writing)
         records.account(self._paths, lambda run: replace(run, halted_at=run.halted_at or time.time()))
         return exits
 
-    def save(self, ending: str | None, blamed: str | None, tail: str | None) -> LastSave | None:
+    def save(
+        self, ending: str | None, blamed: str | None, tail: str | None, leaving: list[int]
+    ) -> LastSave | None:
         """Take an attempt's last save, on the head. The node that is `blamed` failed with this `tail`."""
         if not self.saver:
             return None
         advice = self.saver.explain(blamed, tail) if ending and blamed and tail else None
-        return LastSave(self.saver.finish(ending, blamed), advice)
+        return LastSave(self.saver.finish(ending, blamed, leaving), advice)
 
     def store(self) -> str | None:
         """Store this node's part of a job that has ended well. Returns why that could not be done."""
+        if self.packs and self.packs.storing:
+            parallel.is_done_within(self.packs.storing, LONGEST_S)
         return self.uploader.store_files(self.why_to_stop) if self.uploader else None
 
     def conclude(self) -> None:

@@ -101,7 +101,9 @@ class Uploader:
         saves = manifests.read_saves(LocalFolder(paths.root.path), paths.id)
         for save in reversed(manifests.worth_keeping(saves, is_over=True)):
             try:
-                manifests.store_part(store, save, plan.node_rank, paths, is_last=True)
+                with manifests.storing:
+                    for rank in records.read_state(paths).get("parts") or [plan.node_rank]:
+                        manifests.store_part(store, save, rank, paths, is_last=True)
             finally:
                 if manifests.commit(store, save) and save in manifests.to_start_from(saves)[:1]:
                     records.note_save(paths, save.count, save.saved_at)
@@ -115,6 +117,16 @@ class Uploader:
             if is_hopeless or wait_until(is_hurried, 1 if self._is_reachable else RETRY_S, 0.2):
                 break
         return self.problem
+
+    def store_record(self) -> None:
+        """Store all but the files of a run that has ended."""
+
+        def copy(store: Store) -> None:
+            store_log(store, self._paths, self._plan)
+            store_record(store, self._paths, self._plan)
+
+        self._ending.set()
+        self._try(copy)
 
     def store_end(self, **ending: object) -> bool:
         """Store the run as it has ended. The store learns of a success before this node's own record."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import select
 import selectors
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
+from typing import Callable
 
 from ec2ddp.core import entry
 from ec2ddp.core.files.copying import remove_files
@@ -58,10 +61,20 @@ status=$?
 echo "exit $rank $status" >{hooks}/events
 [ ! -e {hooks}/halting ] || sleep 600
 exit $status
-"""  # Or Open MPI would ask the scheduler for nodes of its own.
+"""
+# Or Open MPI would ask the scheduler for nodes of its own.
 _NO_SCHEDULER = {
     f"{prefix}_MCA_{part}": "^slurm,tm,pbs" for prefix in ("OMPI", "PRTE") for part in ("plm", "ras", "ess")
 }
+# Or its daemons would take the other nodes' ranks out of the session that PBS knows.
+_NO_SCHEDULER.update(OMPI_MCA_orte_leave_session_attached="1", PRTE_MCA_prte_leave_session_attached="1")
+
+
+def _join_job(is_mpi: bool) -> None:
+    """Open MPI would kill its ranks a second after a scheduler's signal. It unblocks signals for them."""
+    os.setpgrp()
+    if is_mpi:
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
 
 
 class Workload:
@@ -113,9 +126,16 @@ class Workload:
             return not self.has_failed
 
     def start_mpi_daemon(self, command: str) -> None:
-        self._spawn(["sh", "-c", command], self._paths.work, {**self.env, **self._hook_env()}, None)
+        shell = "bash" if self._plan.about.batch else "sh"  # dash would unblock the daemon's signals.
+        self._spawn([shell, "-c", command], self._paths.work, {**self.env, **self._hook_env()}, None)
 
-    def halt(self, grace_s: float, were_told: bool = False) -> list[Exit]:
+    def halt(
+        self,
+        grace_s: float,
+        was_told: Callable[[int], bool] = lambda _: False,
+        on_signal: Callable[[], object] = int,
+        is_writing: Callable[[], bool] = bool,
+    ) -> list[Exit]:
         """End everything, and report each rank and launcher in the order in which they ended."""
         with self._changed:
             self._halted = True
@@ -128,7 +148,11 @@ class Workload:
         found = [] if hooks or not started else self._unannounced()
         rest = direct if self._has_deaf_launcher else started
         ranks = processes.children_of(hooks) if hooks else [pid for _, pid in found] or rest
-        processes.terminate(ranks, grace_s, were_told)
+        for pid in (pid for pid in ranks if not was_told(pid)):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+        on_signal()
+        processes.await_end(ranks, grace_s, is_writing)
         with self._changed:
             self._changed.wait_for(
                 lambda: not (self._hooked_pids if hooks else self._started), 0.2 if hooks else bool(found)
@@ -214,6 +238,7 @@ class Workload:
                 container.inside(argv, folder, {**env, **marks}) if container else (argv, env, b"")
             )
             reading, writing = os.pipe()
+            is_mpi = self._plan.job.launch_with == "mpirun" and "PYTHON_EXEC" in env
             try:
                 process = subprocess.Popen(
                     argv,
@@ -224,7 +249,7 @@ class Workload:
                     stderr=writing,
                     # PBS knows a job's processes by their session.
                     start_new_session=not self._plan.about.batch,
-                    preexec_fn=os.setpgrp if self._plan.about.batch else None,
+                    preexec_fn=functools.partial(_join_job, is_mpi) if self._plan.about.batch else None,
                 )
             except OSError as error:
                 os.close(reading)

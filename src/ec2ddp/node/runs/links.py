@@ -43,15 +43,16 @@ class Links:
 
     def store_for_saves(self) -> Store | None:
         """Where saves get a second home: the store, else the head's disk, or for it node1's."""
-        from ec2ddp.core.store.folder import RemoteFolder
-
         if self._plan.keeps_saves_in_store:
             return self.cluster_store()
         if len(self._plan.peers) == 1 or self._plan.shares_work:
             return None
-        return RemoteFolder(
-            lambda: contextlib.closing(self.connect(0 if self._plan.node_rank else 1, "files"))
-        )
+        return self.disk_of(0 if self._plan.node_rank else 1)
+
+    def disk_of(self, rank: int) -> Store:
+        from ec2ddp.core.store.folder import STREAMS, RemoteFolder
+
+        return RemoteFolder(lambda: contextlib.closing(self.connect(rank, "files")), STREAMS)
 
 
 def hang_up_if_gone(wire: Wire, address: str, port: int, patience_s: float, may_freeze: bool = False) -> None:

@@ -31,7 +31,8 @@ def _with_copied(state: Document) -> Document:
 
 
 # Fields of `RunInfo`, with `linked` (when shared data was linked into the working folder), `launched`
-# (whether the job has ever been) and in a store `copied` (when this copy was made).
+# (whether the job has ever been), `parts` (the ranks whose parts of the last save this node stores,
+# after a hand-over) and in a store `copied` (when this copy was made).
 STATE = Format(Document, "The run's outputs can still be fetched.", _with_vanished, _with_copied)
 _updating = threading.Lock()
 
@@ -88,9 +89,9 @@ def describe_all(root: Root) -> list[RunInfo]:
 
 
 def ask_to_stop(paths: RunPaths, why: StopReason) -> None:
-    """Ask the runner to stop the run. The first reason stands."""
+    """Ask the runner to stop the run. The first reason stands, unless a person asks."""
     try:
-        if not os.path.exists(paths.stop):
+        if why == "user" or not os.path.exists(paths.stop):
             write_json(paths.stop, why)
     except OSError:  # An empty file needs no room.
         open(paths.stop, "w").close()

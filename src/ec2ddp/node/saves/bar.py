@@ -89,6 +89,20 @@ class Bar:
         self.pulse(0 if lift else None)
         return all(set(pulse.ranks.standing) <= {step} for pulse in self._pulses) and not self.has_lost_one
 
+    def ask(self, wants_checkpoint: bool, hold_s: float) -> int:
+        """Tell ranks that stand at the bar what is wanted, and let it go. Returns their step."""
+        step = self._step
+        self._ledger.each(lambda _, keeper: keeper.ask(step if wants_checkpoint else 0, hold_s))
+        self.lift()
+        return step
+
+    def have_answered(self, step: int) -> bool:
+        return bool(step) and all(pulse.ranks.answered >= step for pulse in self._pulses)
+
+    @property
+    def can_save(self) -> bool:
+        return self.is_usable and all(pulse.ranks.can_save for pulse in self._pulses)
+
     def await_barrier(self) -> None:
         give_up_at = time.monotonic() + BARRIER_S
         while not all(pulse.ranks.is_at_barrier for pulse in self._pulses) and time.monotonic() < give_up_at:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 import threading
 import time
 from collections import Counter
-from typing import IO, Callable, Container, Iterator, Mapping, Sequence
+from typing import IO, Callable, Container, Iterator, Mapping, Sequence, TypeVar
 
 from ec2ddp.core.files.copying import discard, draft_of, inside, stamp
 from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, digest_of
@@ -22,6 +23,9 @@ from ec2ddp.node.saves.manifests import Chunk, File, as_listing, blobs_of, shown
 
 WAIT_S = 3600
 BLOB_BYTES = 8 << 20
+MAX_THREADS = 16
+
+Result = TypeVar("Result")
 
 
 def _sizes(size: int, before: Sequence[Chunk]) -> list[int]:
@@ -43,19 +47,37 @@ def cut(source: IO[bytes], size: int, before: Sequence[Chunk]) -> Iterator[tuple
 
 
 def keep(source: IO[bytes], size: int, before: Sequence[Chunk], folder: str) -> list[Chunk]:
-    """Copy a file's chunks into a folder, but for those that are there."""
+    """Copy a file's chunks into a folder, but for those that are there. Each is hashed as it is copied."""
     os.makedirs(folder, exist_ok=True)
-    chunks = []
-    for chunk, data in cut(source, size, before):
-        chunks.append(chunk)
+    sizes, reading = _sizes(size, before), threading.Lock()
+
+    def keep_one(start: int, length: int) -> Chunk:
+        with reading:
+            source.seek(start)
+            data = source.read(length)
+        chunk = Chunk(hashlib.sha256(data).hexdigest(), len(data))
         if not os.path.exists(path := f"{folder}/{chunk.hash}"):
+            draft = draft_of(f"{path}.{start}")  # Two chunks may be alike.
             try:
-                with open(draft_of(path), "wb") as draft:
-                    draft.write(data)
-                os.replace(draft_of(path), path)
+                with open(draft, "wb") as file:
+                    file.write(data)
+                os.replace(draft, path)
             finally:
-                discard(draft_of(path))
-    return chunks
+                discard(draft)
+        return chunk
+
+    return _on_threads(keep_one, sizes)
+
+
+def _on_threads(work: Callable[[int, int], Result], sizes: list[int]) -> list[Result]:
+    """Do work on each of a file's chunks, given its start and its length."""
+    starts = [0, *itertools.accumulate(sizes)]
+    if len(sizes) < 4:
+        return list(map(work, starts, sizes))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as threads:
+        return list(threads.map(work, starts, sizes))
 
 
 def in_place(source: IO[bytes], size: int) -> list[Chunk]:
@@ -72,6 +94,16 @@ def place(file: File, sources: Mapping[str, str], path: str, spent: Container[st
     elif len(file.chunks) == 1 and (blob := file.chunks[0].hash) in spent and _can_move(sources[blob], path):
         _copy_checked(file, file.chunks[0], sources[blob], None)
         os.replace(sources[blob], draft)
+    elif not any(chunk.hash in spent for chunk in file.chunks):
+        chunks = dict(zip(itertools.accumulate([0, *(chunk.size for chunk in file.chunks)]), file.chunks))
+        open(draft, "wb").close()
+
+        def copy(start: int, _: int) -> None:
+            with open(draft, "r+b") as target:
+                target.seek(start)
+                _copy_checked(file, chunks[start], sources[chunks[start].hash], target)
+
+        _on_threads(copy, [chunk.size for chunk in file.chunks])
     else:
         last = {chunk.hash: index for index, chunk in enumerate(file.chunks)}
         with open(draft, "wb") as target:

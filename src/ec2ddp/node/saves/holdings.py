@@ -7,13 +7,14 @@ import os
 import threading
 from typing import Callable, NamedTuple
 
+from ec2ddp.core import parallel
 from ec2ddp.core.files.copying import copy_file, require_space
 from ec2ddp.core.files.listing import PARTIAL
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import answer
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.core.run.plan import Plan
-from ec2ddp.core.store.folder import LocalFolder
+from ec2ddp.core.store.folder import STREAMS, LocalFolder
 from ec2ddp.core.store.protocol import blobs_key
 from ec2ddp.errors import NodeError
 from ec2ddp.node.runs import records
@@ -62,13 +63,21 @@ class NodeStore:
             return None
         save = self._saves[number]
         try:
-            manifests.store_part(store, save, self._rank, self._paths, is_last)
+            with manifests.storing:
+                manifests.store_part(store, save, self._rank, self._paths, is_last)
         except NodeError as error:
             needed = blobs_of(file for file in save.checkpoint if file.writer == self._rank)
             if not needed.keys() <= store.listing(blobs_key(save.run)).keys():
                 raise
             return str(error)
         return None
+
+    def hand_over(self, number: int, heir: int) -> None:
+        manifests.store_part(self._links.disk_of(heir), self._saves[number], self._rank, self._paths, True)
+
+    def take_charge(self, ranks: list[int], number: int) -> None:
+        self.record(self._saves[number].count, self._saves[number].saved_at)
+        records.update_state(self._paths, parts=ranks)
 
     def record(self, count: int, saved_at: float) -> None:
         records.note_save(self._paths, count, saved_at)
@@ -78,13 +87,18 @@ class NodeStore:
         if self._plan.uses_head_folder:
             return
         rank, size, sizes = self._rank, len(self._plan.peers), blobs_of(save.files)
-        wanted = {**blobs_of(save.seen_by(rank).values()), **{blob: sizes[blob] for blob in ring}}
+        wanted = {
+            **blobs_of(save.seen_by(rank).values()),
+            **{blob: sizes[blob] for blob in ring if blob in sizes},
+        }
         self._abandoned.clear()
         try:
             for blob in wanted.keys() & self._sources.keys() if save.run != self._paths.id else ():
                 path = self._sources[blob]
                 copy_file(path, f"{self._paths.blobs}/{blob}", link=os.path.basename(path) == blob)
-            lacking = wanted.keys() - self._sources.keys()
+            lacking = (
+                wanted.keys() - self._sources.keys() - self._own.listing(blobs_key(self._paths.id)).keys()
+            )
             require_space(self._paths.blobs, sum(wanted[blob] for blob in lacking))
             writers = {chunk.hash: file.writer % size for file in save.files for chunk in file.chunks}
             hops = {
@@ -99,12 +113,16 @@ class NodeStore:
             if passed := sorted(filter(hops.get, hops), key=lambda blob: (hops[blob], blob)):
                 what = manifests.shown(save.path) or "the save"
                 self._note(f"copying {what} from {self._plan.peers[rank - 1].name}")
-                with contextlib.closing(self._links.connect(rank - 1, "blobs")) as wire:
-                    for blob in passed:
-                        blobs.receive(wire, blob, wanted[blob], self._paths.blobs)
+                streams = [passed[first::STREAMS] for first in range(min(STREAMS, len(passed)))]
+                parallel.each(lambda some: self._receive({blob: wanted[blob] for blob in some}), streams)
         except BaseException:
             self._abandoned.set()
             raise
+
+    def _receive(self, sizes: dict[str, int]) -> None:
+        with contextlib.closing(self._links.connect(self._rank - 1, "blobs")) as wire:
+            for blob, size in sizes.items():
+                blobs.receive(wire, blob, size, self._paths.blobs)
 
     def serve_blobs(self, wire: Wire) -> None:
         def send(blob: str, size: int) -> None:

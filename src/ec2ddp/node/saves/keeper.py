@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
+import shutil
 import threading
+from dataclasses import replace
 from typing import Callable, NamedTuple, Protocol
 
 from ec2ddp.core import parallel
-from ec2ddp.core.files.copying import copy_file, remove_files, require_space
+from ec2ddp.core.files.copying import copy_file, discard, remove_files, require_space
 from ec2ddp.core.files.documents import read_listing, write_text
 from ec2ddp.core.files.listing import PARTIAL, Listing, changed, signature, total_size
 from ec2ddp.core.paths import Root, RunPaths
@@ -17,13 +20,15 @@ from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import kept_open
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import DamagedError, Ec2ddpError
+from ec2ddp.node.probe import page as at
 from ec2ddp.node.runs import format1, workspace
 from ec2ddp.node.runs.links import Links
-from ec2ddp.node.saves import manifests, outside, restore
+from ec2ddp.node.saves import blobs, manifests, outside, restore
 from ec2ddp.node.saves.changes import Changes, Look, Moment
 from ec2ddp.node.saves.holdings import Holdings, NodeStore
-from ec2ddp.node.saves.manifests import Save
-from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
+from ec2ddp.node.saves.manifests import File, Save
+from ec2ddp.node.saves.older import OlderCheckpoints, older_of
+from ec2ddp.node.saves.places import ASIDE, Places, folders_of, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, MOVES, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
 from ec2ddp.node.saves.scanning import Scanner
@@ -62,7 +67,10 @@ class Keeper:
         self._scanner, self._steps = Scanner(places, plan), StepRecord(paths)
         self.probes = Probes(paths, paths.site if places.is_users_folder else paths.work, self._record_steps)
         self.node_store = NodeStore(paths, plan, links, note)
-        self._lock = threading.RLock()
+        self._lock, self._older = threading.RLock(), OlderCheckpoints(paths.site, note)
+        # The files of the save that may come after the launch, and the ring by which they do.
+        self._later: dict[str, str] = {}
+        self._ring: dict[str, list[int]] = {}
         # The nodes that leave their files to this one.
         self.guests: list[Keeper] = []
         self._is_laid_out, self._real_work = False, os.path.realpath(paths.work)
@@ -122,7 +130,29 @@ class Keeper:
         return self.node_store.holdings(run_id)
 
     def collect_blobs(self, save: Save, ring: dict[str, list[int]]) -> None:
-        self.node_store.collect_blobs(save, ring)
+        """Get what the job needs in order to start."""
+        is_own = save.run == self._paths.id and save.number and not self._plan.about.batch
+        self._later, self._ring = older_of(save) if is_own else {}, ring
+        self.node_store.collect_blobs(
+            replace(save, files=[f for f in save.files if f.name not in self._later]), ring
+        )
+
+    def _bring_older(self, save: Save, missing: list[File]) -> None:
+        changes = self._changes
+        self.node_store.collect_blobs(save, self._ring)
+        sources = manifests.blob_paths(self._paths, save, self._plan.node_rank)
+        for file in missing:
+            path = self._places.path(file.name)
+            blobs.place(file, sources, draft := f"{path}{PARTIAL}")
+            with self._lock:  # No look may take it for the job's own work.
+                if self._changes is not changes or not self._is_laid_out:
+                    return discard(draft)
+                os.replace(draft, path)
+                self._at_start[file.name] = self._changes.saved[file.name] = signature(os.lstat(path))
+        own = self._plan.node_rank
+        return workspace.mark_copies(
+            self._paths, {f.name: self._at_start[f.name] for f in missing if f.writer != own}
+        )
 
     def look_at_given(self) -> list[Changed]:
         """What is in --checkpoint before the job has ever run."""
@@ -139,7 +169,13 @@ class Keeper:
             self._scanner.include({f.name for f in save.checkpoint if not self._scanner.is_walked(f.name)})
             try:
                 restore.lay_out(
-                    self._places, self._scanner.scan(), save, self._plan.node_rank, self._note, attempt
+                    self._places,
+                    self._scanner.scan(),
+                    save,
+                    self._plan.node_rank,
+                    self._note,
+                    attempt,
+                    self._later if save.number else {},
                 )
             except DamagedError as damage:
                 return str(damage)
@@ -174,6 +210,12 @@ class Keeper:
             "shares": len(plan.peers) > 1 and not plan.shares_work,
             "nproc": plan.nproc,
         }
+        later = self._later if save.number else {}
+        missing = [f for n, f in seen.items() if n in later and n not in present and self._places.is_mine(n)]
+        # A node that lacks none still passes them on.
+        self._older.begin(
+            set(map(self._places.path, later.values())), lambda: self._bring_older(save, missing)
+        )
         self.probes.begin(attempt)
         self._steps.begin(save)
 
@@ -239,6 +281,17 @@ class Keeper:
     def store(self, number: int, is_last: bool) -> str | None:
         return self.node_store.send(number, is_last)
 
+    def hand_over(self, number: int, heir: int) -> None:
+        self.node_store.hand_over(number, heir)
+
+    def take_charge(self, ranks: list[int], number: int) -> None:
+        """Note whose parts of a save this node is to store after its attempt. One that leaves has none."""
+        self.node_store.take_charge(ranks, number)
+
+    def ask(self, step: int, hold_s: float) -> None:
+        if not self.probes.is_frozen:
+            self.probes.ask(step, at.STAND if hold_s else 0, hold_s)
+
     def prune(self, kept: list[int]) -> None:
         self.node_store.prune(kept)
 
@@ -247,7 +300,8 @@ class Keeper:
 
     def written(self) -> Listing:
         """The files and folders that the job has made in the working folder in this attempt."""
-        fresh = changed(self._scanner.scan(), self._at_start)
+        with self._lock:
+            fresh = changed(self._scanner.scan(), self._at_start)
         return {name: entry for name, entry in fresh.items() if not name.startswith(("/", ASIDE))}
 
     def has(self, name: str) -> bool:
@@ -284,14 +338,23 @@ class Keeper:
 
     # At its end
 
-    def halt(self) -> None:
-        """Let the ranks go, and keep what their pages say."""
-        self.probes.is_frozen = True
+    def let_go(self, is_saved: bool) -> None:
+        """Let ranks that have been signalled go on, or with their work saved, have them exit."""
+        self.probes.ask(0, at.EXIT if is_saved else 0, math.inf)
         self.probes.set_bar(0)
 
     @property
     def has_left_data_alone(self) -> bool:
         return self._changes.has_left_data_alone
+
+    def end_attempt(self, has_succeeded: bool) -> None:
+        """Before the last look at a success: wait for older checkpoints, and delete those made on demand."""
+        if not has_succeeded:
+            return
+        self._older.wait()
+        for name in {folder for file in self._save.files for folder in folders_of(f"{file.name}-")}:
+            if os.path.basename(name[:-1]).startswith(at.ON_DEMAND) and self._places.is_mine(name):
+                shutil.rmtree(self._places.path(name), ignore_errors=True)
 
     def finish(self, succeeded: bool) -> None:
         """Leave a whole --checkpoint among the outputs. Those of a run that succeeded are never touched."""
@@ -301,7 +364,7 @@ class Keeper:
             self._record_steps()
             if was_laid_out and succeeded:  # A link keeps a file for its save, and takes no room.
                 for blob, path in manifests.blob_paths(self._paths, self._save, rank).items():
-                    if is_within(path, self._paths.work):
+                    if is_within(path, self._paths.work) and not os.path.islink(self._paths.blobs):
                         copy_file(path, f"{self._paths.blobs}/{blob}", link=True)
             elif was_laid_out and not self._places.leaves_checkpoint:
                 logs = {

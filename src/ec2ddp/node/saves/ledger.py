@@ -38,8 +38,10 @@ class Ledger:
         self.took_s = 0.0
         self.problem: str | None = None
         self._listing, self.committing, self._due = threading.Lock(), threading.Lock(), threading.Event()
-        self._is_closed = False
+        self._is_closed = self.is_left_to_nodes = False
         self._told: set[str] = set()
+        # For each node that is leaving, the one that has its part.
+        self._heirs: dict[int, int] = {}
         threading.Thread(target=self._keep_committing, daemon=True).start()
 
     def note_once(self, topic: str, text: str) -> None:
@@ -93,6 +95,35 @@ class Ledger:
             if has_succeeded and self.agreed and not self.problem:
                 kept = [save.number for save in self.agreed]
                 self.each(lambda _, keeper: keeper.prune(kept))
+
+    def hand_over(self, leaving: Sequence[int]) -> bool:
+        """Give nodes that stay the `leaving` ones' parts of the best save. False if that cannot be done."""
+        staying, best = [n for n in range(len(self.keepers)) if n not in leaving], to_start_from(self.agreed)
+        if not (leaving and staying and best and self.plan.keeps_saves_in_store):
+            return False
+        self._heirs = {rank: staying[index % len(staying)] for index, rank in enumerate(sorted(leaving))}
+        try:
+            parallel.each(
+                lambda rank: self.keepers[rank].hand_over(best[0].number, self._heirs[rank]), leaving
+            )
+        except (Ec2ddpError, OSError) as error:
+            self.note(f"warning: the other nodes could not take the save: {explain(error)}")
+            return False
+        return True
+
+    def leave_to_nodes(self, patience_s: float) -> bool:
+        """After a hand-over, let the nodes that stay see to a store that takes longer than this."""
+        if parallel.wait_until(lambda: self.committed[:1] == self.agreed[:1], patience_s):
+            return False
+        self._is_closed = self.is_left_to_nodes = True
+        self.note("the nodes that stay hold the last save, and the store gets it from them")
+
+        def tell(rank: int, keeper: Keeper) -> None:
+            inherited = [one for one, heir in self._heirs.items() if heir == rank]
+            keeper.take_charge([] if rank in self._heirs else [rank, *inherited], self.agreed[0].number)
+
+        self.each(tell)
+        return True
 
     def close(self) -> None:
         self._is_closed = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import threading
 from dataclasses import dataclass, field
 from typing import Callable, Iterable, Literal, NamedTuple, Sequence
 
@@ -21,6 +22,8 @@ from ec2ddp.node.saves.places import ASIDE, name_of_setting, path_of
 
 # What a job wrote as a checkpoint, what else lies in --checkpoint, and the rest.
 Role = Literal["state", "beside", "output"]
+# Held while a process sends a save to the store, as two senders of one blob would share its draft there.
+storing = threading.Lock()
 
 
 class Chunk(NamedTuple):

@@ -51,6 +51,12 @@ class Observer:
             self.with_torch.add((event.node, event.detail))
         elif event.kind == "launcher":
             self.with_torch.discard((event.node, event.detail))
+        elif event.kind == "repeats":
+            self._ledger.note_once(
+                "repeats",
+                f"warning: Lightning cannot restore this loader's place, so the epoch's first {event.detail} "
+                "batches repeat. torchdata's StatefulDataLoader keeps it.",
+            )
         elif event.kind == "resumed":
             self._ledger.note_once(f"resumed {event.name}", f"the trainer goes on from {shown(event.name)}")
         elif event.kind != "unread" or not event.node:  # Other nodes may get the state from rank 0.

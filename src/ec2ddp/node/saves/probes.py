@@ -54,6 +54,9 @@ class Ranks(NamedTuple):
     is_at_barrier: bool
     has_lost_one: bool
     parameters: int
+    # Whether all that train ask if a checkpoint is wanted, and the lowest step in which one was told so.
+    can_save: bool = True
+    answered: float = 1 << 53
 
 
 class Probes:
@@ -66,6 +69,7 @@ class Probes:
         self._ended: dict[int, float] = {}
         self._events: list[Event] = []
         self._unread, self._bar, self._held_until = b"", 0, 0.0
+        self._asked, self._hold, self._hold_until = 0, 0, 0.0
         self._barrier_since: float | None = None
         # Set once the attempt is ending, when the pages of dead ranks still have something to say.
         self.is_frozen = False
@@ -91,6 +95,7 @@ class Probes:
             write_json(f"{self._site}/attempt.json", attempt)
             self.take_events()
             self._pages, self._ended, self._bar, self.is_frozen = {}, {}, 0, False
+            self._asked = self._hold = 0
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -161,12 +166,21 @@ class Probes:
                 ),
                 any(self._pages[pid][at.STEPS] for pid in self._ended),
                 int(max((page[at.PARAMETERS] for page in pages), default=0)),
+                all(page[at.CAN_SAVE] for page in training),
+                min((page[at.ANSWERED] for page in training), default=1 << 53),
             )
 
     def set_bar(self, step: int) -> None:
         """Keep every rank from beginning this step or a later one. 0 lifts the bar."""
         with self._lock:
             self._bar, self._held_until = 0 if self.is_frozen else step, time.monotonic() + BAR_S
+            self._renew_leases()
+
+    def ask(self, step: int, hold: int, for_s: float) -> None:
+        """Want a checkpoint from this step on, or none with 0. Then `hold` the ranks for so long."""
+        with self._lock:
+            if self._hold != at.EXIT:
+                self._asked, self._hold, self._hold_until = step, hold, time.monotonic() + for_s
             self._renew_leases()
 
     def hold(self, for_s: float) -> None:
@@ -188,10 +202,11 @@ class Probes:
             is_at_barrier = any(page[at.BARRIER] for page in pages) and not self.is_frozen
             self._barrier_since = (self._barrier_since or now) if is_at_barrier else None
             self._bar = self._bar if now < self._held_until else 0
+            self._hold = self._hold if now < self._hold_until else 0
             for page in pages:
-                if self._bar or now - (self._barrier_since or -math.inf) < BARRIER_S:
+                if self._bar or self._hold or now - (self._barrier_since or -math.inf) < BARRIER_S:
                     page[at.LEASE] = now + at.LEASE_S
-                page[at.BAR] = self._bar
+                page[at.ASKED], page[at.HOLD], page[at.BAR] = self._asked, self._hold, self._bar
 
     def _furthest(self) -> memoryview[float] | None:
         """The page with the most steps, of a live process if one has any. A job may run in stages."""
@@ -220,6 +235,10 @@ class Probes:
         page = self._furthest()
         if not page or not (steps := int(page[at.STEPS])):
             return None
+        if (
+            page[at.HOLD] and 0 < page[at.ANSWERED] == steps - 1
+        ):  # It waits before that step, and may never take it.
+            steps -= 1
         # The first step holds the compiling and the warm-up.
         times = _Times(page, max(min(2, steps - 1), steps - MEAN_OF_STEPS, 1))
         each_s = round((times[len(times) - 1] - times[0]) / (len(times) - 1), 6) if len(times) > 1 else None

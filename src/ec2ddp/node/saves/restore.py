@@ -7,7 +7,7 @@ import functools
 import os
 import shutil
 from collections import Counter
-from typing import Callable, List
+from typing import Callable, Container, List
 
 from ec2ddp.core.files.copying import (
     copy_files,
@@ -50,9 +50,18 @@ def prepared(places: Places, present: Listing) -> Listing:
 
 
 def lay_out(
-    places: Places, present: Listing, save: Save, rank: int, note: Callable[[str], None], attempt: int | None
+    places: Places,
+    present: Listing,
+    save: Save,
+    rank: int,
+    note: Callable[[str], None],
+    attempt: int | None,
+    later: Container[str] = (),
 ) -> None:
-    """Put a save's files in place after an `attempt`. With None, only put back this node's own checkpoint."""
+    """Put a save's files in place after an `attempt`. With None, only put back this node's own checkpoint.
+
+    The `later` ones stay if they are here, and are not written.
+    """
     paths, sources = places.paths, manifests.blob_paths(places.paths, save, rank)
     wanted = {name: file for name, file in save.seen_by(rank).items() if places.is_mine(name)}
     mine = {file.name: file for file in save.files if file.writer == rank}
@@ -104,7 +113,11 @@ def lay_out(
     if torn:
         note(f"a checkpoint was half written; set aside {', '.join(sorted(torn)[:5])}")
     lost += _place(
-        places, [f for f in wanted.values() if attempt is not None or f.writer == rank], sources, save, rank
+        places,
+        [f for f in wanted.values() if f.name not in later and (attempt is not None or f.writer == rank)],
+        sources,
+        save,
+        rank,
     )
     if lost and attempt is not None:
         note(f"warning: no host has {', '.join(map(shown, sorted(lost)[:5]))} as the save had it")

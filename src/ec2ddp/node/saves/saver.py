@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from dataclasses import replace
+from typing import Callable, Sequence
 
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.errors import Ec2ddpError
@@ -15,7 +16,9 @@ from ec2ddp.node.saves.checkpoints import Checkpoint
 from ec2ddp.node.saves.ledger import Ledger
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.observing import Observer
+from ec2ddp.node.saves.on_demand import Demand
 from ec2ddp.node.saves.places import is_within
+from ec2ddp.node.saves.risks import Risks
 from ec2ddp.node.saves.taking import SaveBuilder
 
 IDLE_POLL_S, BUSY_POLL_S = 0.5, 0.25
@@ -27,6 +30,9 @@ LATE_S = 10
 ASYNC_WAIT_S, MAX_OUTRUN = 2, 2
 # A reason for having no save is logged once it has held for this long.
 COMPLAIN_AFTER_S = 120
+HOLD_FOR_SIGNAL_S = 10
+# After a hand-over, an attempt's end waits this long for the store.
+STORE_PATIENCE_S = 2
 
 _NO_STEP, _WRITING = "no step has come", "a checkpoint is being written"
 
@@ -41,13 +47,14 @@ class Saver:
 
     @property
     def took_s(self) -> float:
-        """How long the latest save took, from its moment to its commit."""
-        return self._taking_s + self._ledger.took_s
+        """How long the latest save took until its commit, from the request if there was one."""
+        return (self._demand.took_s or self._taking_s) + self._ledger.took_s
 
     def _begin(self, save: Save) -> None:
         self._seen = Observer(self._ledger, save)
         self._bar, self._builder = self._seen.bar, SaveBuilder(self._ledger, self._seen, save)
         self._saved_at = self._stored_at = time.monotonic() - RARE_LOOK_S
+        self._demand, self._risks = Demand(self._plan), Risks(self._ledger)
 
     def restore(self) -> Save:
         ledger = self._ledger
@@ -68,7 +75,7 @@ class Saver:
         while not halted.is_set():
             probes.woken.wait(max(BUSY_POLL_S if since else IDLE_POLL_S, len(self._ledger.keepers) / 64))
             # Each turn takes a core from a rank, and all others wait for that one.
-            is_doubted = since and time.monotonic() < since + LATE_S
+            is_doubted = self._demand.is_wanted or (since and time.monotonic() < since + LATE_S)
             is_due = time.monotonic() >= turned + RARE_LOOK_S
             if not (is_doubted or is_due or probes.stirred.is_set() or self._is_unsettled):
                 continue
@@ -97,15 +104,21 @@ class Saver:
         if bar.is_at_barrier:
             self._pass_barrier()
         builder.check_start()
+        self._risks.check(builder.last, bar.can_save, self.took_s)
+        is_asking = self._ask()
+        is_answered = bar.have_answered(self._demand.step)
         every_s, now = self._plan.job.mirror_every_s, time.monotonic()
         is_moved = seen.is_moving and bar.is_usable
-        is_allowed = is_moved or now - self._saved_at >= self._apart_s
+        is_allowed = is_moved or is_answered or now - self._saved_at >= self._apart_s
         is_told = is_allowed and len(seen.wrote) > calls and not waited_s
         if now - seen.looked_at >= self._look_every_s - BUSY_POLL_S or (is_told and not bar.is_usable):
             seen.look(None)
         is_by_clock = seen.has_changes and now - self._saved_at >= every_s
         # A job that has failed is about to end, and `finish` will look.
-        if bar.has_failed or not (is_moved or is_by_clock or seen.may_have_checkpoint(builder.last)):
+        is_due = is_moved or is_answered or is_by_clock or seen.may_have_checkpoint(builder.last)
+        if bar.has_failed or not is_due:
+            if is_asking and not bar.has_failed:
+                return _NO_STEP
             bar.lift()
             return None
         if not is_allowed:
@@ -118,6 +131,56 @@ class Saver:
             builder.take_partly()
             self._stored_at = time.monotonic()
         return doubt
+
+    def _ask(self) -> bool:
+        """Put a request for a checkpoint to the ranks. Returns whether it waits for their next step."""
+        bar, demand = self._bar, self._demand
+        if demand.is_due(self._ledger.took_s):
+            demand.want()
+        if not (demand.is_wanted and bar.can_save):
+            return False
+        if not bar.stand(BUSY_POLL_S):
+            return True
+        demand.note_asked(bar.ask(True, demand.hold_s))
+        return False
+
+    def request(self) -> None:
+        """Have a checkpoint written soon, if the job can be asked."""
+        with self._lock:
+            if not (self._demand.step or self._demand.hold_s):
+                self._demand.want()
+
+    def save_and_hold(self, patience_s: float, left_s: Callable[[], float]) -> bool:
+        """Save at the next step, and keep the ranks from taking another. False if that came to nothing."""
+        halted, demand, give_up_at = self._halted, self._demand, time.monotonic() + patience_s
+        with self._lock:
+            self._bar.pulse()
+            if not self._bar.can_save:
+                return False
+            demand.want(left_s())
+        self._ledger.keepers[0].probes.stir(is_urgent=True)
+        while not demand.done.wait(0.1):
+            is_ignored = time.monotonic() > give_up_at and not self._bar.have_answered(demand.step)
+            if halted.is_set() or is_ignored or left_s() < 0:
+                return False
+        return demand.is_saved
+
+    def release(self) -> None:
+        with self._lock:
+            self._demand.cancel()
+            self._bar.ask(False, 0)
+
+    def hold(self, patience_s: float) -> None:
+        """Have all ranks stand before one step if one comes in time, so that a signal finds them level."""
+        self.release()
+        with self._lock:
+            if self._bar.is_usable and not self._bar.is_writing and self._bar.stand(patience_s):
+                self._demand.hold_s = HOLD_FOR_SIGNAL_S
+                self._bar.ask(False, HOLD_FOR_SIGNAL_S)
+
+    def secure(self, leaving: list[int]) -> None:
+        if not self._ledger.hand_over(leaving):
+            self._ledger.flush()
 
     @property
     def _is_unsettled(self) -> bool:
@@ -165,13 +228,16 @@ class Saver:
         if not bar.stand(BUSY_POLL_S):
             return _NO_STEP
         try:
+            is_answered = bar.have_answered(self._demand.step)
             seen.look("step")
             if not bar.is_standing(lift=self._outrun < MAX_OUTRUN):
                 return "the ranks did not stand still"
             if doubt := plain_rule.cut_short(seen.scope, (), is_at_step=True):
                 self._saved_at = time.monotonic()  # A thread of the job's own is writing. Give it time.
                 return doubt
-            return self._save(seen.checkpoint(self._builder.last))
+            if not (doubt := self._save(seen.checkpoint(self._builder.last))) and is_answered:
+                self._demand.finish()
+            return doubt
         finally:
             bar.lift()
 
@@ -216,22 +282,26 @@ class Saver:
         return bool(is_of_fit and self._bar.have_all_written(self._seen.wrote))
 
     def _save(self, new: Checkpoint | None) -> str | None:
-        began = time.monotonic()
+        began, count = time.monotonic(), self._builder.last.count
         if not self._builder.take(new):
             self._outrun += 1
             return "its files change faster than they can be copied"
         self._outrun = self._outrun if self._outrun >= MAX_OUTRUN else 0
         self._saved_at = self._stored_at = time.monotonic()
-        self._taking_s = self._saved_at - began
+        if self._builder.last.count > count:
+            self._taking_s = self._saved_at - began
+            self._demand.note_checkpoint()
+            self._risks.check(self._builder.last, self._bar.can_save, self.took_s)
         return None
 
-    def finish(self, ending: str | None, blamed: str | None) -> bool:
+    def finish(self, ending: str | None, blamed: str | None, leaving: Sequence[int] = ()) -> bool:
         """Take the last save, unless a node is gone and `ending` is None. Returns whether there is any."""
         self._halted.set()
         seen, builder, has_succeeded = self._seen, self._builder, ending == "succeeded"
         if ending and self._was_launched:
             with self._lock, contextlib.suppress(Ec2ddpError, OSError):
                 self._was_launched = False
+                self._ledger.each(lambda _, keeper: keeper.end_attempt(has_succeeded))
                 self._bar.pulse()
                 builder.check_start()
                 seen.look("last" if has_succeeded else "end")
@@ -239,11 +309,12 @@ class Saver:
                 may_save = builder.last.path or builder.last.count or seen.wrote or self._bar.highest_step
                 if has_succeeded:
                     builder.take(seen.checkpoint(builder.last) if may_save else None, is_last=True)
-                else:
+                elif ending != "saved":
                     self._save_by_plain_rule(
                         {n for n, one in enumerate(self._plan.peers) if one.name == blamed}
                     )
-                self._ledger.flush(has_succeeded)
+                if not (self._ledger.hand_over(leaving) and self._ledger.leave_to_nodes(STORE_PATIENCE_S)):
+                    self._ledger.flush(has_succeeded)
         return bool(builder.last.latest or builder.last.count)
 
     def explain(self, node: str, tail: str) -> str | None:
@@ -255,7 +326,7 @@ class Saver:
         """Store what a run that is not started again has written since its last save."""
         with self._lock, contextlib.suppress(Ec2ddpError, OSError):
             self._ledger.each(lambda _, keeper: keeper.finish(False))
-            if self._plan.store and self._seen.looked_at:
+            if self._plan.store and self._seen.looked_at and not self._ledger.is_left_to_nodes:
                 self._seen.look("last")
                 self._builder.take_partly(is_last=True)
                 self._ledger.flush()

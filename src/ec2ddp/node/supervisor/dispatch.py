@@ -22,6 +22,7 @@ from ec2ddp.node.supervisor.replacement import Replacement
 from ec2ddp.node.supervisor.tickets import LIVE, Stage, Tickets
 
 MAX_FAILED_STARTS = 5
+RISK_EVERY_S = 10
 # A run that ended longer ago than this was waiting for a person, and that time is not counted as lost.
 PAUSE_AFTER_S = 240
 
@@ -40,6 +41,8 @@ class Dispatcher:
         self.deadline: int | None = None
         # Whether a run waits for the end of one before it.
         self.is_following = False
+        # By run, when its head was last asked what is at risk, and its answer.
+        self._risks: dict[str, tuple[float, str | None]] = {}
 
     def update(self, ticket: Ticket) -> None:
         """Find out what has become of a run that has its nodes."""
@@ -56,10 +59,10 @@ class Dispatcher:
                 and (run := client.call(going[0], run_calls.describe_run, ticket.id))
             ):
                 self._tickets.move(ticket, "taken", "taken", self._as_begun(ticket, run, {}))
-            return
+            return self._pass_on_risk(ticket, going[0])
         absent = [name for name in names if self._replacement.is_absent(name)]
         if len(there) + len(absent) < len(names):
-            return
+            return None
         reports = client.each(
             there, lambda name: client.call(name, run_calls.describe_run, ticket.id)
         ).values()
@@ -67,7 +70,7 @@ class Dispatcher:
         begun_on = ticket.instances if ticket.is_begun else {}
         absent += [name for name in there if begun_on.get(name) not in (None, self._replacement.id_of(name))]
         if not (run := lifecycle.of_ticket(ticket, [report for report in reports if report], absent)):
-            return
+            return None
         action = lifecycle.what_next(run)
         if action == "finish":
             self._notifier.announce(summary(run), ticket)
@@ -80,6 +83,15 @@ class Dispatcher:
             self._fail(replace(ticket, about=run), lifecycle.why_given_up(run))
         elif action != "wait":
             self._requeue(ticket, run, is_deadline=action == "await_deadline")
+        return None
+
+    def _pass_on_risk(self, ticket: Ticket, head: str) -> None:
+        asked_at, told = self._risks.get(ticket.id, (0.0, None))
+        if time.monotonic() > asked_at + RISK_EVERY_S:
+            run = self._poll.client.call(head, run_calls.describe_run, ticket.id)
+            self._risks[ticket.id] = time.monotonic(), run.risk if run else None
+            if run and run.risk and run.risk != told:
+                self._notifier.announce(f"Run {run.id} is at risk: {run.risk}.", ticket)
 
     def _requeue(self, ticket: Ticket, run: RunInfo, is_deadline: bool) -> None:
         """Make the next attempt due. It starts once its nodes are fit."""

@@ -27,6 +27,7 @@ from ec2ddp.core.run.roster import Endpoint
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.agent.ssh_access import write_store_gate
+from ec2ddp.node.machine import facts
 from ec2ddp.node.runs.records import STATE
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.tickets import LIVE, Tickets
@@ -59,6 +60,12 @@ def adopt_program(caller: Caller, program: list[str]) -> None:
     """Set the command with which supervisors are started from now on."""
     write_json(QueuePaths(caller.root).program, program)
     write_json(QueuePaths(caller.root).program_reads, STATE.version)
+
+
+def try_program(caller: Caller, program: list[str]) -> str | None:
+    """Run a command where a supervisor would run. Returns why it has failed."""
+    done = facts.capture(program, 10 * START_WAIT_S, cwd=caller.root.path)
+    return (done.stderr.strip()[-600:] or f"status {done.returncode}") if done.returncode else None
 
 
 def has_work(caller: Caller) -> bool:

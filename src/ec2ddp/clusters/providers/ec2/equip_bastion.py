@@ -15,6 +15,7 @@ from ec2ddp.core.codec import encode
 from ec2ddp.core.entry import job_modules
 from ec2ddp.core.files.documents import Format
 from ec2ddp.core.files.listing import list_files
+from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model.cluster import BASTION, metadata_url
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote import keys
@@ -91,6 +92,12 @@ def equip_door(session: Session, aws: Aws, key_pair_id: str, console: Console) -
     )
     for path in (keys.inner_key(cluster.name), keys.known_hosts(cluster.name)):
         disk.write(f"{HOME}/clusters/{cluster.name}/{path.name}", path.read_text())
-    session.call(
-        door, queue_calls.adopt_program, ["python3", "-I", "-S", "-c", f"{_LOADER}; m.main()", library]
-    )
+    python = ["python3", "-I", "-S", "-c"]
+    session.call(door, queue_calls.adopt_program, [*python, f"{_LOADER}; m.main()", library])
+    if refusal := session.call(
+        door, queue_calls.try_program, [*python, f"{_LOADER}; m.prove_role()", library]
+    ):
+        raise Ec2ddpError(
+            f"The bastion's role could not replace a node: {refusal}\n"
+            "Have an administrator run `ec2ddp account init`."
+        )

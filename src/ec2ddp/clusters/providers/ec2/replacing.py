@@ -1,13 +1,14 @@
 """New nodes for lost ones. Nobody is asked, so no cluster is made or started, and no limit is moved."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from ec2ddp.clusters.providers.ec2 import addresses, catalog, guests, instances, keys, logins, meter, network
-from ec2ddp.clusters.providers.ec2.aws import Aws, explained
+from ec2ddp.clusters.providers.ec2.aws import Aws, eventually, explained, tolerating
 from ec2ddp.clusters.providers.ec2.instances import Launch, NoRoomError, OverQuotaError
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory, take_inventory
 from ec2ddp.clusters.providers.ec2.limits import is_within_budget
@@ -56,6 +57,21 @@ class Ec2Replacer:
                 if len(kept) < record.nodes:
                     kept = self._complete(inventory, record, bastions, kept, retiring, waited_s)
                 return self._set_up(inventory, [*bastions, *kept], retiring)
+
+    @explained()
+    def try_launch(self) -> None:
+        """Ask AWS whether a node could be launched, without launching one."""
+        inventory, record = self._existing()
+        reserved = record.capacity_reservation and catalog.get_reservation(
+            self.aws, record.capacity_reservation
+        )
+        launch = Launch(
+            record, catalog.get_image(self.aws, record.ami), [0], reserved, self.door, self.inner_key
+        )
+        groups = [inventory.group(self.label.resource_name)["GroupId"]]
+        request = instances.run_request(self.label, launch, groups, os.urandom(16).hex())
+        with tolerating("DryRunOperation"):
+            eventually(lambda: self.aws.ec2.run_instances(**request, DryRun=True))
 
     def _existing(self) -> tuple[Inventory, Record]:
         inventory = take_inventory(self.aws, self.label)
@@ -182,7 +198,7 @@ class Ec2Replacer:
             ready = time.time()
             logins.connect_hosts(session, guests.listed(door_group), self.inner_key)
             restore_new_nodes(session, self.console, retiring.with_data)
-        retiring.retire()
+        retiring.retire(is_replaced=True)
         cluster = self._bank(running)
         self.remember(cluster)
         return Replaced(cluster, ready)

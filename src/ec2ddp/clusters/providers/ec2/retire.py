@@ -14,6 +14,7 @@ from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.model.cluster import Host
+from ec2ddp.node.agent.run_calls import note_replaced
 from ec2ddp.node.runs.pushed_data import note_pushed
 from ec2ddp.node.supervisor.node_poll import NodeStatus, node_status
 from ec2ddp.remote.session import Session
@@ -83,9 +84,13 @@ class RetiringNodes:
             with contextlib.suppress(Ec2ddpError):
                 tell_limits(self._session, unnoticed)
 
-    def retire(self) -> None:
-        give_up_at, told = time.monotonic() + SAVING_WAIT_S, False
+    def retire(self, is_replaced: bool = False) -> None:
+        """End them once they are idle. A job trains on after a notice until its node `is_replaced`."""
+        give_up_at, told, session = time.monotonic() + SAVING_WAIT_S, False, self._session
         while self._old and not self.look().are_idle:
+            if is_replaced and not told:
+                answering = [i.host for i in self._old if i.id in self._statuses]
+                session.each_that_answers(answering, lambda host: session.call(host, note_replaced))
             names = ", ".join(instance.host.name for instance in self._old)
             if time.monotonic() > give_up_at:
                 raise TryLaterError(f"The old {names} has not stored all of its work yet.")

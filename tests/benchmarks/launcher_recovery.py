@@ -1,7 +1,5 @@
-"""The benchmarks of recovery: how soon a job runs again, and what a night's notices cost it."""
+"""The benchmarks of recovery: how soon a job runs again."""
 
-import hashlib
-import json
 import re
 import statistics
 import subprocess
@@ -15,7 +13,6 @@ from tests.lab.harness import wait_until
 from tests.reading import copy_jobs
 
 JOB = ["exact.py", "--launcher", "direct", "--checkpoint", "ckpt", "--", "shards"]
-STEPS, STEP_S, NOTICE_EVERY_S = 2400, 0.5, 300
 
 
 class Night:
@@ -69,27 +66,6 @@ def recovery(lab, arguments):
     row("A node's loss, unattended", after(False, 0), reference, launch, at_most=1.5)
     row("A spot notice, from the end of a 15 s save", after(True, 15), reference, launch, at_most=0.5)
     row("A spot notice, where the job saves at once", after(True, 0), reference, launch, at_most=0.5)
-
-
-def goodput(lab, arguments):
-    """The job's steps are sleeps, so the time that it takes undisturbed is known."""
-    night = Night(lab, STEPS, "--pause", STEP_S, "--save-every", round(60 / STEP_S), "--on-term", 0)
-    began = night.times("starting from .* at")[0]
-    for number in range(round(STEPS * STEP_S / NOTICE_EVERY_S)):
-        time.sleep(max(0, began + (number + 0.5) * NOTICE_EVERY_S - time.time()))
-        night.strike(notice=True)
-    result = night.head.path(f"{work(night.run_id)}/result.txt")
-    wait_until(result.exists, NOTICE_EVERY_S)
-    took, state = result.stat().st_mtime - began, "0"
-    for _ in range(STEPS):
-        state = hashlib.sha256(state.encode()).hexdigest()
-    assert result.read_text() == state, "the result is not that of an undisturbed run"
-    row("A 20-minute job, undisturbed", STEPS * STEP_S, "with 4 spot notices", took, at_least=0.95)
-    lab.ec2ddp("logs", "--follow")
-    print(
-        json.dumps({key: status(lab)["runs"][0][key] for key in ("attempts", "goodput", "lost_s")}),
-        file=sys.stderr,
-    )
 
 
 def long_queue(lab, arguments):

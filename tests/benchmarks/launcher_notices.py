@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -22,43 +23,41 @@ from tests.benchmarks import bare_up
 from tests.benchmarks.timing import medians, row, timed
 from tests.lab.ec2.clusters import launches, status, up, work
 from tests.lab.harness import scale, wait_until, web
+from tests.lab.harness.aws.catalog import TYPES
 from tests.local.conftest import Laptop
-from tests.reading import copy_jobs, steps_by_rank
+from tests.reading import copy_jobs
 
 ASKED = ["asked.py", "--launcher", "direct"]
 ROOT = "/home/ubuntu/ec2ddp"
 
 
 def queued(lab, *arguments, flags=()):
-    """Returns the hosts of an unattended spot cluster, and a function that starts a job on it."""
+    """An unattended spot cluster's hosts, and a function that starts a job and returns its log's reader."""
     lab.ec2ddp("account", "init", "--yes")
     hosts = up(lab, "--nodes", 2, "--spot", "--unattended", *flags)
 
     def start():
         run_id = lab.ec2ddp("train", "-d", *ASKED, "--", *arguments, cwd=copy_jobs(lab.home)).stdout.strip()
-        log = hosts["node0"].path(work(run_id)).with_name("log")
-        wait_until(lambda: log.exists() and "step 3 " in log.read_text())
+
+        def log():
+            return hosts["node0"].run(f"sleep 0.5; cat {ROOT}/runs/{run_id}/log", check=False).stdout
+
+        wait_until(lambda: "step 3 " in log())
         return log
 
     return hosts, start
 
 
-def require_undisturbed(lab, steps):
-    log = lab.ec2ddp("logs", "--follow", timeout=1800).stdout + lab.ec2ddp("logs", "--node", 0).stdout
-    digest = b""
+def step_times(log, steps):
+    """When each step was taken, once the job has ended with the result of an undisturbed run."""
+    wait_until(lambda: "] digest" in log(), 600)
+    digest, text = b"", log()
     for step in range(1, steps + 1):
         digest = hashlib.sha256(digest + f"0 {step}".encode()).digest()
-    assert f"digest {digest.hex()}" in log, "the result is not that of an undisturbed run"
-    [run], taken = status(lab)["runs"], steps_by_rank(lab.ec2ddp("logs", "--node", 0).stdout)[0]
-    print(
-        json.dumps({key: run[key] for key in ("attempts", "goodput", "lost_s", "lost_steps")}),
-        file=sys.stderr,
-    )
-    return len(taken) - steps
-
-
-def step_times(log):
-    return [float(at) for at in re.findall(r"\] step \d+ (\S+)", log.read_text())]
+    assert f"digest {digest.hex()}" in text, "the result is not that of an undisturbed run"
+    assert text.count("starting from") > 1, "the job was never disturbed"
+    print(*re.findall(r"ec2ddp:.*", text), sep="\n", file=sys.stderr)
+    return [float(at) for at in re.findall(r"\] step \d+ (\S+)", text)]
 
 
 def large_notice(lab, arguments):
@@ -68,36 +67,32 @@ def large_notice(lab, arguments):
     for quota in ("L-7212CCBC", "L-417A185B"):
         lab.set_quota(quota, 400)
     hosts, start = queued(lab, 40, 2, 500_000_000, flags=("--instance-type", "p4d.24xlarge"))
-    node, door = (call.params["BlockDeviceMappings"][0]["Ebs"] for call in launches(lab)[:2])
-    print(node, door, launches(lab)[1].params["InstanceType"], file=sys.stderr)
     with contextlib.ExitStack() as stack:
         for name, host in hosts.items():
-            disk, folder, gbit = (door, "saves", 2.5) if name == "bastion" else (node, "runs", 100)
-            scale.limit_link(host, gbit)
-            stack.enter_context(
-                scale.ordered_disk(host, f"{ROOT}/{folder}", disk["VolumeSize"], disk.get("Throughput", 125))
+            request = launches(lab)[name == "bastion"].params
+            disk, kind = request["BlockDeviceMappings"][0]["Ebs"], TYPES[request["InstanceType"]]
+            most_mibps = kind["EbsInfo"]["EbsOptimizedInfo"]["BaselineThroughputInMBps"] * 1e6 / 2**20
+            mibps, folder = (
+                min(disk.get("Throughput", 125), most_mibps),
+                "saves" if name == "bastion" else "runs",
             )
+            print(
+                name, request["InstanceType"], disk["VolumeSize"], "GB", int(mibps), "MiB/s", file=sys.stderr
+            )
+            scale.limit_link(host, kind["NetworkInfo"]["NetworkCards"][0]["BaselineBandwidthInGbps"])
+            stack.enter_context(scale.ordered_disk(host, f"{ROOT}/{folder}", disk["VolumeSize"], int(mibps)))
         log, began = start(), time.monotonic()
         hosts["node1"].spot_notice()
-        is_safe = wait_until(
-            lambda: "nodes that stay hold" in log.read_text() or time.monotonic() > began + 120, 130
-        )
-        print(
-            f"The attempt was over {time.monotonic() - began:.0f} s after the notice",
-            is_safe,
-            file=sys.stderr,
-        )
+        wait_until(lambda: "nodes that stay hold" in log() or time.monotonic() > began + 120, 130)
+        print(f"The save was safe {time.monotonic() - began:.0f} s after the notice", file=sys.stderr)
         time.sleep(max(0, began + 120 - time.monotonic()))
-        with contextlib.suppress(Exception):  # The supervisor may have ended it by now.
+        with contextlib.suppress(AssertionError):  # The supervisor may have ended it by now.
             hosts["node1"].vanish()
-        repeated = require_undisturbed(lab, 40)
-        print(
-            log.read_text().count("ec2ddp:"),
-            *re.findall("ec2ddp:.*", log.read_text()),
-            sep="\n",
-            file=sys.stderr,
-        )
-    print(f"| Steps lost, with 100 GB | {repeated} | | | none | {'**missed**' if repeated else 'met'} |")
+        times = step_times(log, 40)
+    print(
+        f"Training stood still for {max(b - a for a, b in itertools.pairwise(times)):.0f} s", file=sys.stderr
+    )
+    print(f"| Steps lost, 100 GB | {len(times) - 40} | | | none | {'**missed**' if times[40:] else 'met'} |")
 
 
 def small_notice(lab, arguments):
@@ -108,8 +103,7 @@ def small_notice(lab, arguments):
     hosts, start = queued(lab, 180, 0.5)
     log = start()
     hosts["node1"].spot_notice()
-    require_undisturbed(lab, 180)
-    times = step_times(log)
+    times = step_times(log, 180)
     row(
         "Training time lost to a notice",
         times[-1] - times[0] - 179 * 0.5,
@@ -126,8 +120,7 @@ def goodput(lab, arguments):
     for number in range(4):
         time.sleep(max(0, began + (number + 0.5) * 300 - time.time()))
         lab.host(status(lab)["hosts"][2]["id"]).spot_notice()
-    require_undisturbed(lab, 2400)
-    times = step_times(log)
+    times = step_times(log, 2400)
     row(
         "A 20-minute job, undisturbed", 2399 * 0.5, "with 4 spot notices", times[-1] - times[0], at_least=0.97
     )

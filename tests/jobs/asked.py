@@ -6,7 +6,6 @@ asked.py STEPS [STEP_S [SHARD_BYTES]]. It goes on past its steps for as long as 
 import hashlib
 import os
 import pickle
-import random
 import shutil
 import sys
 import time
@@ -26,7 +25,7 @@ def folders():
 for newest in folders()[-1:]:
     with open(f"{newest}/shard{rank}.pkl", "rb") as file:
         step, digest, weights = pickle.load(file)
-    assert weights == random.Random(digest).randbytes(int(size))
+    assert weights == hashlib.shake_128(digest).digest(int(size))
     assert len(os.listdir(newest)) == int(os.environ["WORLD_SIZE"])
 print("starting from", step)
 while step < steps or not os.path.exists(os.environ.get("UNTIL", ".")):
@@ -39,7 +38,7 @@ while step < steps or not os.path.exists(os.environ.get("UNTIL", ".")):
         os.makedirs(f"step-{step}", exist_ok=True)
         with open(f"step-{step}/shard{rank}.pkl", "wb") as file:
             time.sleep(float(os.environ.get("WRITE_S", 0)))
-            pickle.dump((step, digest, random.Random(digest).randbytes(int(size))), file)
+            pickle.dump((step, digest, hashlib.shake_128(digest).digest(int(size))), file)
         for old in folders()[:-1]:
             shutil.rmtree(old, ignore_errors=True)
         print("saved", step)

@@ -48,13 +48,13 @@ def for_cluster(
     xlarges = cost.xlarges(node_type)
     most_mibps = min(GP3_MIBPS, MIBPS_PER_XLARGE * xlarges) if xlarges >= 4 else cost.FREE_MIBPS
 
-    def carrying(gb: float) -> Sizes:
+    def carrying(gb: float, kind: str | None = None) -> Sizes:
         mibps = min(most_mibps, math.ceil(1000 * gb / nodes / WRITE_S))
         # A node holds the checkpoint that it resumed from, the next, and the blobs of one.
         sizes = min(MAX_DISK_GB, max(least.disk, round(40 + 3 * gb))), max(least.disk_mibps, mibps)
         if not known:
             return Sizes(*sizes)
-        kind = next(
+        kind = kind or next(
             (name for name in known if BASTION_MIBPS.get(name, math.inf) >= 1000 * gb / STORE_S), [*known][-1]
         )
         room = min(MAX_DISK_GB, max(least.bastion_disk, round(3 + 3 * gb)))
@@ -68,8 +68,12 @@ def for_cluster(
         )
         return nodes * (node.usd + own) + door + known.get(sizes.bastion_type, min(known.values(), default=0))
 
-    smaller = (carrying(gpu_gb(node_type, nodes) * CHECKPOINT_SHARE * 0.9**step) for step in range(60))
-    return next((sizes for sizes in smaller if usd(sizes) <= (1 + MAX_EXTRA) * usd(least)), least)
+    def largest(kind: str | None) -> Sizes:
+        every = (carrying(gpu_gb(node_type, nodes) * CHECKPOINT_SHARE * 0.9**n, kind) for n in range(60))
+        return next((sizes for sizes in every if usd(sizes) <= (1 + MAX_EXTRA) * usd(least)), least)
+
+    # What is left once the next type of bastion costs too much goes to the disks.
+    return largest(largest(None).bastion_type)
 
 
 def bastion_types(given: str | None, holds_store: bool, node_types: list[str], nodes: int) -> list[str]:

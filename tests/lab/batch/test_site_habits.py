@@ -8,6 +8,7 @@ import pytest
 from tests.lab.batch.cluster import HERE, LOGIN
 from tests.lab.harness import wait_until
 from tests.lab.harness.requirements import OLD_PYTHON
+from tests.reading import copy_jobs, steps_by_rank
 
 JOB = ("signalled.py", "--launcher", "direct", "--nodes", 2, "--checkpoint", "ckpt", "--fresh")
 
@@ -60,6 +61,16 @@ def test_a_job_saves_before_its_walltime_and_goes_on_by_itself(cluster, schedule
     assert (run["state"], run["attempts"], run["saves"]) == ("succeeded", 2, 1), log(cluster, run_id)
     assert log(cluster, run_id).count("start 1 with ***") == 2
     wait_until(lambda: not (cluster.workdir / run_id / "secrets").exists(), what="the secret to be gone")
+
+
+@on("pbs")
+@pytest.mark.soak
+def test_a_walltime_costs_no_step_of_a_job_that_can_be_asked(cluster):
+    copy_jobs(cluster.project)
+    run_id = cluster.submit("asked.py", *JOB[1:5], "--walltime", "30s", "--requeue", "--", 250)
+    run = ended(cluster, run_id)
+    assert run["state"] == "succeeded" and run["attempts"] > 1, run
+    assert steps_by_rank(log(cluster, run_id)) == [list(range(1, 251))] * 2
 
 
 @on("slurm", "pbs")

@@ -1,20 +1,31 @@
 """Spot notices that cost no step, work that is at risk, and replacements that install nothing."""
 
 import re
+import sys
 import zipfile
 
 import pytest
 
 from tests.lab.ec2.clusters import EMPTY, launches, shrink_disk, status, up, work
 from tests.lab.ec2.policy import ADMIN
+from tests.lab.ec2.test_unattended import WEBHOOK
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, copy_jobs, read_until, steps_by_rank
 
 ASKED = ["asked.py", "--launcher", "direct"]
+WHEEL = "own-1-py3-none-any.whl"
 
 
 def log_on(host, run_id):
     return host.path(work(run_id)).with_name("log")
+
+
+def write_wheel(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("own.py", "")
+        archive.writestr("own-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: own\nVersion: 1\n")
+        archive.writestr("own-1.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+        archive.writestr("own-1.dist-info/RECORD", "")
 
 
 def started(lab, host, *arguments):
@@ -27,11 +38,7 @@ def started(lab, host, *arguments):
 def test_an_attached_run_trains_while_its_replacement_boots_and_installs_nothing(lab):
     hosts = up(lab, "--nodes", 2, "--spot")
     # The wheel lies on node0 alone, which is the node that goes.
-    with zipfile.ZipFile(hosts["node0"].path(wheel := "/home/ubuntu/own-1-py3-none-any.whl"), "w") as archive:
-        archive.writestr("own.py", "")
-        archive.writestr("own-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: own\nVersion: 1\n")
-        archive.writestr("own-1.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-        archive.writestr("own-1.dist-info/RECORD", "")
+    write_wheel(hosts["node0"].path(wheel := f"/home/ubuntu/{WHEEL}"))
     (copy_jobs(lab.home) / "requirements.txt").write_text(f"--no-index\n{wheel}\n")
     (lab.home / "job.py").write_text("import own, asked")
     job = ["job.py", *ASKED[1:], "--requirements", "requirements.txt", "--env", "UNTIL=/tmp/end"]
@@ -98,3 +105,26 @@ def test_up_proves_the_bastion_s_role(lab, is_allowed):
     if not is_allowed:
         assert_refused(done, 1, "could not replace a node", "account init")
         assert all(lab.inventory()[kind] == {} for kind in EMPTY)
+
+
+@pytest.mark.soak
+def test_a_later_cluster_gets_the_environment_from_the_bucket(account):
+    write_wheel(account.home / WHEEL)
+    (account.home / "requirements.txt").write_text(f"--no-index\n./{WHEEL}\n")
+    job = ["--command", "python -c 'import own'", "--yes", "--no-bastion", "--store", "s3://ec2ddp-team"]
+    first, second = (account.ec2ddp("run", *job).stdout for _ in range(2))
+    assert "installing requirements.txt" in first and "installing" not in second
+    assert "copying the environment" in second
+
+
+@pytest.mark.soak
+def test_the_deadline_costs_no_step_and_a_risk_reaches_the_webhook(lab):
+    posts = lab.popen([sys.executable, "-c", WEBHOOK])
+    hosts = up(lab, "--ttl", "70s")
+    shrink_disk(hosts["bastion"], 20)
+    job = [*ASKED, "-d", "--notify", "--save-every", "10s", "--", 10**6, 0.1, 30_000_000]
+    env = {"EC2DDP_NOTIFY_URL": f"http://{lab.laptop_ip}:8080/hook"}
+    log = log_on(hosts["node0"], lab.ec2ddp("train", *job, cwd=copy_jobs(lab.home), env=env).stdout.strip())
+    read_until(posts, "is at risk: its checkpoint has 30 MB")
+    read_until(posts, "reached its deadline")
+    assert int(re.findall(r"saved (\d+)", text := log.read_text())[-1]) == steps_by_rank(text)[0][-1]

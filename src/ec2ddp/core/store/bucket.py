@@ -22,7 +22,7 @@ from ec2ddp.errors import NodeError
 
 # These two bound the memory that a transfer takes.
 PART_BYTES = 8 << 20
-PARTS_AT_ONCE = 48
+PARTS_AT_ONCE = 64
 # Each of these is three of botocore's own attempts, which do not cover a body that breaks off.
 PART_TRIES = 5
 MAX_PARTS = 10_000

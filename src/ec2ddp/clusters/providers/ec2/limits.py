@@ -117,15 +117,17 @@ def describe_limits(record: Record, now: float) -> list[str]:
             )
     if record.when_done:
         ending += f". Once its queue is empty, it {'stops' if record.when_done == 'stop' else 'is removed'}"
-    if not record.deadline:
-        return [priced, ending, "Worst case: no limit, because there is no deadline"]
-    hours = (record.deadline - now + SHUTDOWN_S) / 3600
-    worst = f"Worst case: {format_usd(cost.total([record.spent, cost.times(ceiling, hours)]))}"
+    worst = "Worst case: no limit, because there is no deadline"
+    if record.deadline:
+        hours = (record.deadline - now + SHUTDOWN_S) / 3600
+        worst = f"Worst case: {format_usd(cost.total([record.spent, cost.times(ceiling, hours)]))}"
     kept = [*([] if record.spot else [record.node] * record.nodes), *filter(None, [record.bastion])]
     if kept and verb == "Stops":
         daily = cost.times(cost.total(machine.disk_hourly_usd for machine in kept), 24)
         charge = "a charge" if daily is None else f"{format_usd(daily)} a day"
-        worst += f", then {charge} for the disks until `ec2ddp down`"
+        worst += (
+            f"{', then' if record.deadline else '. Once stopped,'} {charge} for the disks until `ec2ddp down`"
+        )
     return [priced, ending, worst]
 
 

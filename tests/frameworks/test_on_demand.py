@@ -13,7 +13,7 @@ from tests.local.conftest import laptop, two_nodes  # noqa: F401
 pytestmark = pytest.mark.frameworks
 
 CASES = {
-    "trainer-never": ["hf_trainer.py", "--never_save"],
+    "trainer-never": ["hf_trainer.py", "--never_save", "--resume_from_last"],
     "trainer-last": ["hf_trainer.py", "--resume_from_last"],
     "trainer-fsdp": ["hf_trainer.py", "--fsdp"],
     "lightning": ["lightning_fit.py"],
@@ -22,15 +22,25 @@ CASES = {
 }
 
 
+def prepared(nodes, tmp_path):
+    shutil.copytree(JOBS, nodes.project, dirs_exist_ok=True)
+    env = ENV | {"BRAKE": (brake := tmp_path / "brake")}
+    python = Path(os.environ["FRAMEWORKS_VENV"], "bin/python")
+    return brake, ["--python", python, *(f"--env={name}={value}" for name, value in env.items())]
+
+
+def test_a_save_that_fails_on_one_rank_harms_neither_the_job_nor_its_own_saves(two_nodes, tmp_path):  # noqa: F811
+    brake, flags = prepared(two_nodes, tmp_path)
+    brake.write_text("0")
+    two_nodes.ec2ddp("train", "lightning_fit.py", *flags, "--save-every", "1s", "--", "--full_disk")
+    [run] = two_nodes.runs()
+    assert run["saves"] >= 3 and "No space left" in run["risk"], run
+
+
 @pytest.mark.parametrize("job", CASES.values(), ids=CASES)
 def test_a_stop_loses_no_step(two_nodes, tmp_path, job):  # noqa: F811
-    shutil.copytree(JOBS, two_nodes.project, dirs_exist_ok=True)
-    env = ENV | {"BRAKE": (brake := tmp_path / "brake")}
-    flags = [
-        "--python",
-        Path(os.environ["FRAMEWORKS_VENV"], "bin/python"),
-        *(f"--env={n}={v}" for n, v in env.items()),
-    ]
+    brake, flags = prepared(two_nodes, tmp_path)
+    flags += ["--checkpoint", "out"] * (job[1:] == ["--resume_from_last"])
     train = ["train", job[0], *flags, "--", *job[1:]]
     undisturbed = weights_of(two_nodes.ec2ddp(*train).stdout)
     brake.write_text("0")

@@ -26,7 +26,7 @@ for newest in folders()[-1:]:
     with open(f"{newest}/shard{rank}.pkl", "rb") as file:
         step, digest, weights = pickle.load(file)
     assert weights == hashlib.shake_128(digest).digest(int(size))
-    assert len(os.listdir(newest)) == int(os.environ["WORLD_SIZE"])
+    assert len(os.listdir(newest)) == int(os.environ.get("SHARDS") or os.environ["WORLD_SIZE"])
 print("starting from", step)
 while step < steps or not os.path.exists(os.environ.get("UNTIL", ".")):
     ec2ddp_job.step()

@@ -112,6 +112,8 @@ def test_which_file_is_chosen(tmp_path, present, job, file, is_optional):
         ({"req/the pins": "", "req/base": "-c 'the pins'", "requirements.txt": "-rreq/base  # all"}, {}),
         ({"b.in": "", "requirements.txt": "--requirement \\\r\n b.in\r\n".encode("utf-16")}, {}),
         ({"lib/own/model.py": "", "lib/pyproject.toml": "", "requirements.txt": "./lib"}, {}),
+        ({"lib/kernel.cu": "", "lib/setup.py": "", "requirements.txt": "-e ./lib"}, {}),
+        ({"src/kernel.cpp": "", "pyproject.toml": "", "uv.lock": ""}, {}),
     ],
 )
 def test_setup_runs_again_when_a_file_that_it_reads_changes_and_only_then(tmp_path, files, job):

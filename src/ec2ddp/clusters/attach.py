@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -57,11 +58,15 @@ class AttachedRun:
         early: tuple[str, Gap] | None = None
         while True:
             notices = NoticeWatch(session.cluster, self._run_id, functools.partial(self._recover, provider))
+            if early:  # The attempt's record still names the node that has been replaced.
+                notices.stop()
             try:
                 try:
                     run = self.follow()
                 finally:
                     notices.stop()
+                if lifecycle.is_final(run) and not self._queue.tickets:
+                    notices.unwanted.set()
                 if replaced := notices.result():
                     early = replaced[0], self._take_over(*replaced[1:])
                     if self._queue.tickets:
@@ -208,8 +213,10 @@ class AttachedRun:
     def _replace(self, provider: Provider, doomed: list[str], noticed: float) -> Gap:
         return self._take_over(noticed, self._recover(lambda: provider, doomed))
 
-    def _recover(self, provider: Callable[[], Provider], doomed: list[str]) -> Replaced:
-        return recovery.recover(provider().replacer(), doomed, CAPACITY_WAIT_S, self._console.say)
+    def _recover(
+        self, provider: Callable[[], Provider], doomed: list[str], unwanted: threading.Event | None = None
+    ) -> Replaced:
+        return recovery.recover(provider().replacer(), doomed, CAPACITY_WAIT_S, self._console.say, unwanted)
 
     def _take_over(self, noticed: float, replaced: Replaced) -> Gap:
         session = self._session

@@ -17,6 +17,8 @@ MAX_PAUSE_S = 60
 # For what goes wrong on a host, which a second try often mends.
 MAX_FAILURES = 5
 WATCH_EVERY_S = 2
+# Replaces these instances, until the event says that it need not.
+Replace = Callable[[list[str], threading.Event], Replaced]
 
 
 def recover(
@@ -44,13 +46,13 @@ def recover(
 class NoticeWatch:
     """For an attached command: replaces a node from its spot notice on, while the run trains on."""
 
-    def __init__(self, cluster: Cluster, run_id: str, replace: Callable[[list[str]], Replaced]) -> None:
+    def __init__(self, cluster: Cluster, run_id: str, replace: Replace) -> None:
         self._stopped, self._is_replacing = threading.Event(), False
+        # Set once the run needs no other node.
+        self.unwanted = threading.Event()
         self._work = parallel.background(self._watch, cluster, run_id, replace)
 
-    def _watch(
-        self, cluster: Cluster, run_id: str, replace: Callable[[list[str]], Replaced]
-    ) -> tuple[str, float, Replaced] | None:
+    def _watch(self, cluster: Cluster, run_id: str, replace: Replace) -> tuple[str, float, Replaced] | None:
         with Session(cluster) as own:  # The command's own connections are busy with the log.
             while not self._stopped.wait(WATCH_EVERY_S):
                 head = own.cluster.nodes[0]
@@ -59,7 +61,8 @@ class NoticeWatch:
                     run = own.open().call(head, describe_run, run_id)
                 if run and run.active and run.leaving and not self._stopped.is_set():
                     self._is_replacing, noticed = True, time.time()
-                    return run.leaving[0], noticed, replace([str(cluster.host(n).id) for n in run.leaving])
+                    doomed = [str(cluster.host(name).id) for name in run.leaving]
+                    return run.leaving[0], noticed, replace(doomed, self.unwanted)
         return None
 
     def stop(self) -> None:
@@ -67,4 +70,9 @@ class NoticeWatch:
 
     def result(self) -> tuple[str, float, Replaced] | None:
         """The node that had a notice, when that was seen, and the cluster with its replacement."""
-        return self._work.result() if self._is_replacing else None
+        try:
+            return self._work.result() if self._is_replacing else None
+        except Ec2ddpError:
+            if self.unwanted.is_set():
+                return None
+            raise

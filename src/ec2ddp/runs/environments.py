@@ -28,6 +28,8 @@ _READ_UNASKED = (
     *("pyproject.toml", "setup.py", "setup.cfg", "uv.lock", "uv.toml", ".python-version", "poetry.lock"),
     *("pixi.toml", "pixi.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "Makefile"),
 )
+# What installing a package of the project's own compiles, even where that is editable.
+_NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs")
 _INCLUDE = re.compile(
     r"^\s*(?:-[rc]\s*|--(?:requirement|constraint)[=\s]+)(.+?)(?:\s+#.*)?\s*$", re.MULTILINE
 )
@@ -195,6 +197,8 @@ def files_read(job: Job, file: str | None) -> set[Path]:
     pending += _named_in("\n".join(commands), top)
     if commands or os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
         pending += [(top / (file or "-")).with_name(name) for name in _READ_UNASKED]
+    if os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
+        pending += _native_sources((top / str(file)).parent)
     requirements, seen = {top / name for name in included(top, file)}, set()
     while pending:
         path = pending.pop().resolve()
@@ -216,8 +220,14 @@ def _named_in(text: str, folder: Path) -> Iterator[Path]:
             yield place
             if (place / "pyproject.toml").is_file() or (place / "setup.py").is_file():
                 yield from (place / name for name in _READ_UNASKED)
+                if "install" in words or {"-e", "--editable"} & set(words) or place == folder / words[0]:
+                    yield from _native_sources(place)
                 # Installed as a copy, a package of the project's own would stay as it was.
                 if not {"-e", "--editable"} & set(words) and (
                     "install" in words or place == folder / words[0]
                 ):
                     yield from (place / name for name in scan(place).files if name.endswith(".py"))
+
+
+def _native_sources(package: Path) -> list[Path]:
+    return [package / name for name in scan(package).files if name.endswith(_NATIVE)]

@@ -53,6 +53,7 @@ trainer = transformers.Trainer(
 )
 if args.resume_from_last and os.path.isdir(args.output_dir):
     args.resume_from_checkpoint = transformers.trainer_utils.get_last_checkpoint(args.output_dir)
+    assert args.resume_from_checkpoint or not os.listdir(args.output_dir), "the output folder is not empty"
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 toy.print_weights(trainer.model)
 torch.distributed.destroy_process_group()

@@ -20,6 +20,7 @@ parser.add_argument("--async_io", action="store_true")
 parser.add_argument("--two_optimizers", action="store_true")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--never_save", action="store_true")
+parser.add_argument("--full_disk", action="store_true")
 args = parser.parse_args()
 
 
@@ -72,6 +73,13 @@ class SlowDisk(TorchCheckpointIO):
         super().save_checkpoint(*args, **kwargs)
 
 
+class FullDisk(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, **kwargs):
+        if "_ec2ddp-" in str(path):
+            raise OSError(28, "No space left on device")
+        super().save_checkpoint(checkpoint, path, **kwargs)
+
+
 lightning.seed_everything(0)
 ranks, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
 data = torch.randn(toy.SAVE_EVERY * toy.BATCH * ranks, 16)
@@ -83,7 +91,7 @@ trainer = lightning.Trainer(
     strategy=ModelParallelStrategy(ranks, 1) if args.sharded else "ddp",
     max_epochs=toy.STEPS // toy.SAVE_EVERY,
     callbacks=ModelCheckpoint(save_top_k=-1) if args.keep_all else None,
-    plugins=AsyncCheckpointIO(SlowDisk()) if args.async_io else None,
+    plugins=AsyncCheckpointIO(SlowDisk()) if args.async_io else FullDisk() if args.full_disk else None,
     enable_checkpointing=not args.never_save,
     log_every_n_steps=1,
     enable_progress_bar=False,

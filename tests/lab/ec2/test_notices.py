@@ -28,8 +28,10 @@ def write_wheel(path):
         archive.writestr("own-1.dist-info/RECORD", "")
 
 
-def started(lab, host, *arguments):
-    run_id = lab.ec2ddp("train", "-d", *ASKED, "--", *arguments, cwd=copy_jobs(lab.home)).stdout.strip()
+def started(lab, host, *arguments, flags=()):
+    run_id = lab.ec2ddp(
+        "train", "-d", *ASKED, *flags, "--", *arguments, cwd=copy_jobs(lab.home)
+    ).stdout.strip()
     log = log_on(host, run_id)
     wait_until(lambda: log.exists() and "step 3 " in log.read_text())
     return log
@@ -56,10 +58,13 @@ def test_an_attached_run_trains_while_its_replacement_boots_and_installs_nothing
     assert taken == list(range(1, len(taken) + 1)) and seen.count("installing requirements.txt") == 1
 
 
-def test_the_nodes_that_stay_take_a_save_that_the_store_has_no_time_for(lab):
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--per-node", "*shard*", "--env", "SHARDS=1"], marks=pytest.mark.soak)]
+)
+def test_the_nodes_that_stay_take_a_save_that_the_store_has_no_time_for(lab, flags):
     lab.ec2ddp("account", "init", "--yes", env=ADMIN)
     hosts = up(lab, "--nodes", 2, "--spot", "--unattended")
-    log = started(lab, hosts["node0"], 60, 0.3, 20_000_000)
+    log = started(lab, hosts["node0"], 60, 0.3, 20_000_000, flags=flags)
     limit = (
         "ip saddr " + hosts["node1"].private_ip + " meta length gt 600 limit rate over 100 kbytes/second drop"
     )
@@ -128,3 +133,14 @@ def test_the_deadline_costs_no_step_and_a_risk_reaches_the_webhook(lab):
     read_until(posts, "is at risk: its checkpoint has 30 MB")
     read_until(posts, "reached its deadline")
     assert int(re.findall(r"saved (\d+)", text := log.read_text())[-1]) == steps_by_rank(text)[0][-1]
+
+
+@pytest.mark.soak
+def test_an_attached_run_that_ends_within_its_notice_waits_for_no_node(lab):
+    hosts = up(lab, "--spot")
+    train = lab.start_ec2ddp("train", *ASKED, "--", 100, cwd=copy_jobs(lab.home))
+    read_until(train, "step 3 ")
+    lab.set_capacity("g4dn.xlarge", "*", 0)
+    hosts["node0"].spot_notice()
+    said = train.communicate(timeout=90)[1]
+    assert train.returncode == 0 and "Launching 1" in said, said

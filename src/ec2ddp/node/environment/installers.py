@@ -132,6 +132,12 @@ def has_own_torch(prefix: str) -> bool:
     return bool(glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/torch"))
 
 
+def installed(prefix: str) -> dict[str, str]:
+    folders = glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*.dist-info")
+    names = (os.path.basename(folder)[: -len(".dist-info")].rpartition("-") for folder in folders)
+    return {name: version for name, _, version in names}
+
+
 def is_conda(setup: Setup) -> bool:
     return (setup.requirements or "").endswith((".yml", ".yaml"))
 

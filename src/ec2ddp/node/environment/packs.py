@@ -22,6 +22,7 @@ from ec2ddp.core.store import pool
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.protocol import POOL, Store
 from ec2ddp.errors import Ec2ddpError, NodeError
+from ec2ddp.node.environment.installers import installed
 from ec2ddp.node.machine import facts, scratch
 from ec2ddp.node.runs.links import Links
 
@@ -29,6 +30,7 @@ PIECE_BYTES = 8 << 20
 BUILD_WAIT_S = 6 * 3600
 # The rest of a disk's room is for saves.
 MAX_SHARE_OF_ROOM = 0.25
+_OF_INSTALLERS = ("PIP_", "UV_", "CONDA_", "CMAKE_", "TORCH_CUDA_")
 
 
 class Packs:
@@ -38,8 +40,11 @@ class Packs:
         assert plan.setup
         self._paths, self._plan, self._links, self._note = paths, plan, links, note
         self._prefix = paths.root.environment(plan.setup.key)
-        # Packages hold their own path, and may be compiled for the system and the GPU.
-        system = (self._prefix, platform.machine(), platform.libc_ver(), sorted(set(gpus)))
+        # Packages hold their path, may be compiled for the system and the GPU, and lack what the base has.
+        base = os.path.dirname(os.path.dirname(plan.setup.base_python))
+        settings = sorted(pair for pair in plan.job.env.items() if pair[0].startswith(_OF_INSTALLERS))
+        machine = (platform.machine(), platform.libc_ver(), sorted(set(gpus)))
+        system = (self._prefix, machine, sorted(installed(base).items()), settings)
         self.key = "env" + hashlib.sha256(ascii(system).encode()).hexdigest()[:29]
         # Set once this node has the pack, or will not get one.
         self.settled = threading.Event()
@@ -73,12 +78,13 @@ class Packs:
     def unpack(self) -> bool:
         """Take the packages from a pack on this node, on another or in the store. False if there is none."""
         try:
-            is_here = pool.pin(LocalFolder(self._home), self._paths.id, self.key)
+            own = LocalFolder(self._home)
+            is_here = pool.is_whole(own, self.key) and pool.pin(own, self._paths.id, self.key)
             if self._plan.about.batch or not (is_here or any(map(self._copy, self._sources()))):
                 return False
             self.settled.set()
             self._note("copying the environment, which is built already")
-            tree = pool.read_tree(LocalFolder(self._home), pool.tree_path(self.key)) or {}
+            tree = pool.read_tree(own, pool.tree_path(self.key)) or {}
             with subprocess.Popen(
                 ["tar", "-xf", "-"], cwd=os.path.dirname(self._prefix), stdin=subprocess.PIPE
             ) as tar:
@@ -88,6 +94,8 @@ class Packs:
                         shutil.copyfileobj(piece, tar.stdin, PIECE_BYTES)
             if tar.returncode or facts.tool(f"{self._prefix}/bin/python", "-c", "") is None:
                 raise NodeError("its Python does not run here")
+            if (pinned := self._plan.about.packages) and installed(self._prefix).items() - pinned.items():
+                raise NodeError("it has other versions than this run began with")
         except (Ec2ddpError, OSError) as error:
             self._note(f"the environment is built anew, because it cannot be copied: {explain(error)}")
             shutil.rmtree(self._prefix, ignore_errors=True)
@@ -103,7 +111,7 @@ class Packs:
     def pack(self, made: list[str]) -> None:
         """Pack the environment, and what its installer has `made` in the project, for other nodes."""
         if self._plan.about.batch or self._plan.shares or not (self._is_stored or self._plan.peers[1:]):
-            return
+            return None
         folder, base = os.path.split(self._prefix)
         names = [base, *filter(lambda name: os.path.exists(f"{folder}/{name}"), [f"{base}.python"])]
         with open(listed := f"{self._prefix}.packed", "wb") as file:
@@ -127,7 +135,10 @@ class Packs:
                     stamp(path, content.entry)
             if not tar.returncode and room > 0:
                 pool.mark_whole(own, self.key, not pool.begin_tree(own, self.key, tree))
-                self._store_later()
+                return self._store_later()
+        own.remove(POOL, [piece.blob for piece in tree.values()])
+        # A pin with no tree would hold up every sweep.
+        return own.remove(f"{pool.USES}/{self._paths.id}", [self.key])
 
     def _store_later(self) -> None:
         def store() -> None:

@@ -20,7 +20,7 @@ from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, is_conda
+from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, installed, is_conda
 from ec2ddp.node.environment.packs import Packs
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
@@ -77,16 +77,10 @@ def prepare(
         activated["LD_LIBRARY_PATH"] = ":".join([*_own_libraries(prefix), env["LD_LIBRARY_PATH"]])
     if not plan.uses_head_folder:
         _apply_edits(paths, prefix, logbook)
-    records.update_state(paths, packages=plan.about.packages or _installed(prefix))
+    records.update_state(paths, packages=plan.about.packages or installed(prefix))
     if sources := _editable_sources(prefix, paths.work):
         activated["PYTHONPATH"] = ":".join(filter(None, [*sources, env.get("PYTHONPATH")]))
     return activated
-
-
-def _installed(prefix: str) -> dict[str, str]:
-    folders = glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*.dist-info")
-    names = (os.path.basename(folder)[: -len(".dist-info")].rpartition("-") for folder in folders)
-    return {name: version for name, _, version in names}
 
 
 def _own_libraries(prefix: str) -> list[str]:

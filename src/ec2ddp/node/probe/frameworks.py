@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from . import page as at
 from .rank import probe
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 # Each fit of this process: its trainer's id, and what tells it from the others in a later attempt.
 _fits: list[tuple[int, str]] = []
+# By fit, the checkpoint from which it has resumed, if that was written on demand.
+_resumed_from: dict[str, str] = {}
 # The kind and step of each checkpoint that Lightning's trainer has asked for, by its path.
 _lightning_calls: dict[str, tuple[str, int]] = {}
 
@@ -38,6 +41,7 @@ def _begin_fit(
     _fits.append((id(arguments["self"]), " ".join(names)))
     probe.framework = progress
     path = next(filter(None, map(probe.attempt["fits"].get, names)), None)
+    _resumed_from[_fits[-1][1]] = path if path and at.ON_DEMAND in path else ""
     if has_chosen or not (path and os.path.exists(path)):
         return False
     if arguments.get(key) and not (at.ON_DEMAND in path and _means_newest(arguments[key], outputs[0])):
@@ -62,24 +66,44 @@ def _means_newest(choice: Any, output: Any) -> bool:
     return name == "last.ckpt" or os.stat(path).st_mtime >= max(times, default=0)
 
 
-def _save_on_demand(trainer: Any, output: Any, write: Callable[[str], str]) -> None:
-    """If a checkpoint is wanted, `write` one into a folder of its own. It returns the checkpoint's name."""
-    if not (_kind_of_fit(trainer, True) and probe.should_save()):
-        return
-    import shutil
-
-    folder = f"{path_of(output) or probe.work[:-1]}/{at.ON_DEMAND}{_fits[-1][1].split()[0]}"
+def _save_on_demand(trainer: Any, ranks: int, output: Any, name: str, write: Callable[[str], object]) -> None:
+    """If a checkpoint is wanted, `write` it under this name, in a folder of its own."""
+    if probe.has_failed_to_save or not (_kind_of_fit(trainer, True) and probe.should_save()):
+        return None
+    # Scripts refuse an output folder that holds something strange. One elsewhere may be the only large disk.
+    work, problems = probe.attempt["work"], [""] * ranks
+    is_elsewhere = path_of(output) and not f"{os.path.realpath(output)}/".startswith(f"{work}/")
+    folder = f"{path_of(output) if is_elsewhere else work}/{at.ON_DEMAND}{_fits[-1][1].split()[0]}"
     probe.is_on_demand = True
     try:
-        newest = write(folder)
+        write(f"{folder}/{name}")
+    except Exception as error:  # The script has not asked for it, and must not suffer.
+        problems[0] = repr(error)[:300]
     finally:
         probe.is_on_demand = False
-    if os.environ.get("LOCAL_RANK", "0") == "0" and os.path.isdir(folder):
-        for old in (one for one in os.scandir(folder) if one.name != newest):
-            try:  # noqa: SIM105
-                shutil.rmtree(old) if old.is_dir() else os.unlink(old)
-            except OSError:  # Nodes may share the disk.
-                pass
+    if ranks > 1:
+        sys.modules["torch.distributed"].all_gather_object(problems, problems[0])
+    if any(problems):
+        probe.give_up_saving(max(problems))
+        return _delete(f"{folder}/{name}")
+    # An earlier attempt's may lie in another folder.
+    earlier = {_resumed_from.get(_fits[-1][1], ""), *(os.path.join(folder, one) for one in _listed(folder))}
+    for path in earlier - {f"{folder}/{name}"}:
+        _delete(path)
+    return None
+
+
+def _listed(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def _delete(path: str) -> None:
+    import shutil
+
+    try:  # noqa: SIM105
+        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+    except OSError:  # Other ranks share the disk.
+        pass
 
 
 def _end_fit(_: Any, result: Any) -> None:
@@ -110,12 +134,12 @@ def attach_transformers(module: Any) -> None:
     def after_step(arguments: dict[str, Any], result: Any) -> None:
         trainer, trial = arguments["self"], arguments.get("trial")
 
-        def write(folder: str) -> str:
+        def write(path: str) -> None:
             own = {"save_only_model": False, "push_to_hub": False, "save_total_limit": None}
             theirs = {name: getattr(trainer.args, name, None) for name in own}
             best = trainer.state.best_model_checkpoint, getattr(trainer.state, "best_global_step", None)
             vars(trainer.args).update(own)
-            trainer._get_output_dir = lambda trial: folder
+            trainer._get_output_dir = lambda trial: os.path.dirname(path)
             if best[1] == trainer.state.global_step:  # Or this one would become the best model.
                 trainer.state.best_global_step = None
             try:
@@ -124,10 +148,10 @@ def attach_transformers(module: Any) -> None:
                 vars(trainer.args).update(theirs)
                 del trainer._get_output_dir
                 trainer.state.best_model_checkpoint, trainer.state.best_global_step = best
-            return f"checkpoint-{trainer.state.global_step}"
 
         if result is not FAILED and not trainer.control.should_training_stop:
-            _save_on_demand(trainer, trainer._get_output_dir(trial), write)
+            name = f"checkpoint-{trainer.state.global_step}"
+            _save_on_demand(trainer, trainer.args.world_size, trainer._get_output_dir(trial), name, write)
 
     wrap(module.Trainer, "_maybe_log_save_evaluate", lambda arguments: arguments, after_step)
     wrap(module.Trainer, "_load_best_model", lambda _: probe.await_older())
@@ -183,16 +207,19 @@ def attach_lightning_loops(module: Any) -> None:
     def save(loop: Any, result: Any) -> None:
         trainer = loop.trainer
 
-        def write(folder: str) -> str:
-            for logger in trainer.loggers:
-                logger.save()
-            trainer.save_checkpoint(f"{folder}/step={trainer.global_step}.ckpt", weights_only=False)
-            return f"step={trainer.global_step}.ckpt"
+        def write(path: str) -> None:
+            try:
+                for logger in trainer.loggers:
+                    logger.save()
+                trainer.save_checkpoint(path, weights_only=False)
+            except Exception:
+                trainer.strategy.barrier()  # The other ranks wait in the one that ends that call.
+                raise
 
         is_done = 0 <= trainer.max_steps <= trainer.global_step or trainer.current_epoch == trainer.max_epochs
         if result is not FAILED and not (trainer.should_stop or is_done):
             output = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            _save_on_demand(trainer, output, write)
+            _save_on_demand(trainer, trainer.world_size, output, f"step={trainer.global_step}.ckpt", write)
 
     def after_batch(loop: Any, result: Any) -> None:
         if not (loop._num_ready_batches_reached() or loop._should_accumulate()):

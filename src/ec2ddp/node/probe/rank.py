@@ -43,7 +43,7 @@ class Probe:
         self._has_own_steps = self.is_paused = False
         self._inside: int | None = None
         # Set while a framework writes a checkpoint that the runner has asked for.
-        self.is_on_demand = False
+        self.is_on_demand = self.has_failed_to_save = False
         # Gives a framework's step, or NaN, and its total. It is asked once, at the next step.
         self.framework: Callable[[], tuple[float, int]] | None = None
 
@@ -163,6 +163,10 @@ class Probe:
         if is_wanted := page[at.ANSWERED] < page[at.ASKED] <= self.steps:
             page[at.ANSWERED] = self.steps
         return is_wanted
+
+    def give_up_saving(self, why: str) -> None:
+        self.page[at.CAN_SAVE], self.has_failed_to_save = 0, True
+        self.tell("unsaved", "", why)
 
     def await_older(self, path: str | None = None) -> None:
         """Wait for the older checkpoints that are still arriving, or only if this path is of one."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ec2ddp.node.probe.page import ON_DEMAND
 from ec2ddp.node.saves.manifests import Save
 from ec2ddp.node.saves.places import ASIDE, folders_of, is_within
 from ec2ddp.node.saves.probes import Event
@@ -27,7 +28,11 @@ class Checkpoint:
 
 def in_scope(name: str, checkpoint: str) -> bool:
     """Whether a file could be a part of the checkpoint."""
-    return is_within(name, checkpoint) if checkpoint else not name.startswith(ASIDE)
+    return (
+        is_within(name, checkpoint) or name.startswith(ON_DEMAND)
+        if checkpoint
+        else not name.startswith(ASIDE)
+    )
 
 
 def after_rename(wrote: Sequence[Event], rename: Event) -> list[Event]:

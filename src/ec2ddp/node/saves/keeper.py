@@ -209,6 +209,7 @@ class Keeper:
             "fits": {fit: path_of(self._paths, name) for fit, name in save.fits.items()},
             "shares": len(plan.peers) > 1 and not plan.shares_work,
             "nproc": plan.nproc,
+            "work": self._real_work,
         }
         later = self._later if save.number else {}
         missing = [f for n, f in seen.items() if n in later and n not in present and self._places.is_mine(n)]

@@ -49,6 +49,12 @@ class Ledger:
             self._told.add(topic)
             self.note(text)
 
+    def warn_of_risk(self, topic: str, risk: str) -> None:
+        """Say once, in the log and in the run's record, what work is not protected."""
+        if topic not in self._told:
+            self.note_once(topic, f"warning: {risk}")
+            records.update_state(self.paths, risk=risk)
+
     def each(self, work: Callable[[int, Keeper], Result]) -> list[Result]:
         """Call every node's keeper, with its rank."""
         if len(self.keepers) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
+from ec2ddp.node.probe.page import ON_DEMAND
 from ec2ddp.node.saves import checkpoints
 from ec2ddp.node.saves.bar import Bar
 from ec2ddp.node.saves.changes import Moment
@@ -56,6 +57,13 @@ class Observer:
                 "repeats",
                 f"warning: Lightning cannot restore this loader's place, so the epoch's first {event.detail} "
                 "batches repeat. torchdata's StatefulDataLoader keeps it.",
+            )
+        elif event.kind == "unsaved":
+            self.wrote = [one for one in self.wrote if one.step != event.step or ON_DEMAND not in one.name]
+            self._ledger.warn_of_risk(
+                "unsaved",
+                "a notice will cost the steps since the script's own last checkpoint, because the trainer "
+                f"failed to write one on demand: {event.detail}",
             )
         elif event.kind == "resumed":
             self._ledger.note_once(f"resumed {event.name}", f"the trainer goes on from {shown(event.name)}")

@@ -23,18 +23,17 @@ class Risks:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._plan, self._began = ledger, ledger.plan, time.monotonic()
         self._is_weighed, self._took_s = False, 0
-        self._told: set[str] = set()
 
     def check(self, last: Save, can_save: bool, took_s: float) -> None:
         plan, is_spot = self._plan, self._plan.cluster.get("spot")
         waited_s, every_s = time.monotonic() - self._began, plan.job.save_every_s
         if not can_save and every_s and waited_s > max(2 * every_s, 60):
-            self._tell(
+            self._ledger.warn_of_risk(
                 "asking", "--save-every has no effect, because the job never calls ec2ddp_job.should_save()"
             )
         if is_spot and not (last.count or can_save) and waited_s > UNSAVED_S:
-            self._tell(
-                "unsaved",
+            self._ledger.warn_of_risk(
+                "no checkpoint",
                 f"the job has written no checkpoint in {UNSAVED_S // 60} minutes, and a lost spot node would "
                 "start it over. Have it save when ec2ddp_job.should_save() is true",
             )
@@ -51,7 +50,7 @@ class Risks:
                     if plan.peers[1:]
                     else "So at a notice"
                 )
-                self._tell(
+                self._ledger.warn_of_risk(
                     "slow",
                     f"a save takes {took_s:.0f} s to store, and a spot notice gives {NOTICE_S}. {held} "
                     "the steps since the last one are lost. `up --store` is faster, and --save-every bounds "
@@ -65,15 +64,9 @@ class Risks:
         room = store.room() + total_size(store.listing(blobs_key(last.run)))
         if 2 * size > room:
             lost = "no save can be stored" if size > room else "no later save can be stored beside the first"
-            self._tell(
+            self._ledger.warn_of_risk(
                 "room",
                 f"its checkpoint has {size / 1e6:,.0f} MB and the store room for {room / 1e6:,.0f}, "
                 f"so {lost}, and a lost node takes the work with it. Make the cluster with --store, "
                 f"or with --bastion-disk {COPIES * size // 10**9 + 10}",
             )
-
-    def _tell(self, topic: str, risk: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            self._ledger.note(f"warning: {risk}")
-            records.update_state(self._ledger.paths, risk=risk)

@@ -165,7 +165,11 @@ def _lay_out(ledger: Ledger, save: Save, held: list[Holdings], in_store: Contain
         lost = {blob for blob, ranks in holders.items() if not ranks and blob not in in_store}
         if gone := [file for file in save.checkpoint if lost & blobs_of([file]).keys()]:
             return f"no host has {shown(gone[0].name)} any more."
-        ring = {blob: holders[blob] for blob in shared.keys() - lost}
+        # A node that has left may have handed its own files to another, and not to the store.
+        handed = {c.hash for f in save.files for c in f.chunks if f.writer % size not in holders[c.hash]}
+        ring = {
+            b: holders[b] for b in holders.keys() - lost if b in shared or (b in handed and b not in in_store)
+        }
         ledger.each(lambda _, keeper: keeper.collect_blobs(save, ring))  # noqa: B023
         if not (damage := _lay_out_everywhere(ledger, save)):
             break

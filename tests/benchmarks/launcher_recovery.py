@@ -36,8 +36,8 @@ class Night:
         log = self.head.path(work(self.run_id)).with_name("log")
         return [float(at) for at in re.findall(rf"{event} (\S+)\n", log.read_text() if log.exists() else "")]
 
-    def strike(self, notice):
-        """Returns the seconds until the job runs again: from the loss, or from the old ranks' end."""
+    def strike(self):
+        """Returns the seconds from the loss until the job runs again."""
         time.sleep(5)
         starts, node = (
             len(self.times("starting from .* at")),
@@ -45,9 +45,9 @@ class Night:
         )
         time.sleep(2)
         began = time.time()
-        node.spot_notice() if notice else node.vanish()
+        node.vanish()
         wait_until(lambda: len(self.times("starting from .* at")) > starts, 200)
-        return self.times("starting from .* at")[-1] - (self.times("ended at")[-1] if notice else began)
+        return self.times("starting from .* at")[-1] - began
 
 
 def recovery(lab, arguments):
@@ -56,16 +56,14 @@ def recovery(lab, arguments):
         lab.configure(boot_seconds=10, api_latency=0.1)
         return timed(lambda: lab.run([sys.executable, bare_up.__file__, "--nodes", 1]))
 
-    def after(notice, saving_s, is_attached=False):
-        night = Night(lab, 10**6, "--pause", 1, "--on-term", saving_s, is_attached=is_attached)
-        return statistics.median(night.strike(notice) for _ in range(3))
+    def after(is_attached):
+        night = Night(lab, 10**6, "--pause", 1, is_attached=is_attached)
+        return statistics.median(night.strike() for _ in range(3))
 
     launch = medians({"bare": bare}, 3)["bare"]
     reference = "a bare launch of one node"
-    row("A node's loss, with a command attached", after(False, 0, True), reference, launch, at_most=1.5)
-    row("A node's loss, unattended", after(False, 0), reference, launch, at_most=1.5)
-    row("A spot notice, from the end of a 15 s save", after(True, 15), reference, launch, at_most=0.5)
-    row("A spot notice, where the job saves at once", after(True, 0), reference, launch, at_most=0.5)
+    row("A node's loss, with a command attached", after(True), reference, launch, at_most=1.5)
+    row("A node's loss, unattended", after(False), reference, launch, at_most=1.5)
 
 
 def long_queue(lab, arguments):

@@ -145,6 +145,7 @@ def test_a_sweep_that_is_killed_at_any_point_spoils_nothing(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.soak
 def test_two_users_queue_edit_fetch_and_remove_at_random(two_nodes, tmp_path, seed):
     laptop, rng, gate = two_nodes, random.Random(seed), tmp_path / "open"
     users = {name: {"LOGNAME": name} for name in ("ann", "ben")}

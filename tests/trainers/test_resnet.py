@@ -79,6 +79,7 @@ def test_accumulation_equals_more_processes(tmp_path):
         ("--sync post-local --period 3", [1, 1], 6),
     ],
 )
+@pytest.mark.soak
 def test_killed_and_restarted_equals_uninterrupted(tmp_path, flags, nodes, models_sent):
     args = (*SMALL, "--max-steps", 18, *flags.split())
     whole = ranks.run(tmp_path / "whole", *args, nodes=nodes)

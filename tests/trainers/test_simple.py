@@ -56,6 +56,7 @@ def test_multigpu_spawns_two_processes_on_a_cpu(tmp_path, pair):
     assert_identical(final(job), final(pair))
 
 
+@pytest.mark.soak
 def test_killed_and_restarted_equals_uninterrupted(tmp_path):
     job = ("multigpu_torchrun.py", 8, 1, "--batch-size", 64)
     whole = ranks.run(tmp_path / "whole", *job, nodes=[2, 1])
@@ -67,6 +68,7 @@ def test_killed_and_restarted_equals_uninterrupted(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["torch.distributed.run", "torch.distributed.launch", "mpirun"])
+@pytest.mark.soak
 def test_multinode_under_real_launchers(tmp_path, pair, launcher):
     port = str(free_port())
     if launcher == "mpirun":

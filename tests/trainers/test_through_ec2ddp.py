@@ -6,10 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.trainers import ranks
 from tests.trainers.leaves import write_leaves
 
 
+@pytest.mark.soak
 def test_train_fetch_report(tmp_path):
     env = {**os.environ, **ranks.SEALED, "EC2DDP_HOME": str(tmp_path / "state")}
     project = tmp_path / "project"

@@ -94,6 +94,7 @@ def test_a_save_that_outlasts_the_kill_delay_is_put_down_to_the_scheduler(cluste
 
 
 @on("pbs")
+@pytest.mark.soak
 def test_a_server_s_refusal_to_requeue_is_passed_on(cluster):
     (cluster.spool / "no-flatuid").touch()
     try:
@@ -223,6 +224,7 @@ OWN_SSH += "PermitLocalCommand yes\nLocalCommand echo connected\n"
 
 @on("pbs")
 @pytest.mark.parametrize("shell", START_UP)
+@pytest.mark.soak
 def test_any_account_that_works_with_plain_ssh(cluster, shell):
     plain, change = cluster.ssh_config.read_text(), "sed -i '/^ubuntu:/s|:[^:]*$|:/usr/bin/{}|' /etc/passwd"
     files = [

@@ -27,6 +27,7 @@ LASTING = ("not found after a create", "pages")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.soak
 def test_up_and_down_ride_out(lab, fault):
     FAULTS[fault](lab)
     lab.configure(boot=fault in LASTING)

@@ -4,6 +4,8 @@ import base64
 import json
 import re
 
+import pytest
+
 from tests.lab.ec2.clusters import status, up, work
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, copy_jobs, read_until
@@ -35,6 +37,7 @@ def containers(host):
     return host.run("docker ps --all --quiet").stdout.split()
 
 
+@pytest.mark.soak
 def test_a_private_image_runs_on_every_node_and_leaves_nothing(lab):
     lab.configure(docker=True)
     registry = lab.registry(login=("ana", PASSWORD))

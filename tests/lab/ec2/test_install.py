@@ -29,6 +29,7 @@ def test_the_lab_s_command_has_none_of_the_tests_packages(api_lab):
     assert place.startswith(str(installs.PLAIN))
 
 
+@pytest.mark.soak
 def test_the_main_job_with_the_lowest_versions(lab, needs):
     needs(installs.LOWEST_PYTHON.exists(), "Python 3.10 is missing: install micromamba, and run scripts/test")
     lab.use_install(installs.LOWEST)

@@ -58,9 +58,8 @@ def test_an_attached_run_trains_while_its_replacement_boots_and_installs_nothing
     assert taken == list(range(1, len(taken) + 1)) and seen.count("installing requirements.txt") == 1
 
 
-@pytest.mark.parametrize(
-    "flags", [[], pytest.param(["--per-node", "*shard*", "--env", "SHARDS=1"], marks=pytest.mark.soak)]
-)
+@pytest.mark.parametrize("flags", [[], ["--per-node", "*shard*", "--env", "SHARDS=1"]])
+@pytest.mark.soak
 def test_the_nodes_that_stay_take_a_save_that_the_store_has_no_time_for(lab, flags):
     lab.ec2ddp("account", "init", "--yes", env=ADMIN)
     hosts = up(lab, "--nodes", 2, "--spot", "--unattended")

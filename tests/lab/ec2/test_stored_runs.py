@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.lab.ec2.clusters import status, up
 from tests.lab.harness import wait_until
 from tests.reading import assert_refused, seen_by_reads, write_files
@@ -31,6 +33,7 @@ def test_what_the_store_cannot_take_is_no_success_and_down_fetches_it(account):
     assert models(account) == [50_000_000]
 
 
+@pytest.mark.soak
 def test_the_morning_commands_keep_a_model_that_only_a_stopped_node_has(account):
     lab, hosts = account, up(account, "--when-done", "stop")
     fill(hosts["bastion"])
@@ -94,6 +97,7 @@ def test_a_guests_fetch_is_not_the_owners_and_a_new_node_undoes_none(account):
     assert "not been fetched" not in lab.ec2ddp("down", "--dry-run").stderr
 
 
+@pytest.mark.soak
 def test_two_clusters_of_one_name_and_store_never_run_one_run(account):
     lab, ben = account, {"AWS_ACCESS_KEY_ID": "ben", "EC2DDP_HOME": f"{account.state_dir}-ben"}
     up(lab, "--no-bastion", *STORE), up(lab, "--no-bastion", *STORE, env=ben)

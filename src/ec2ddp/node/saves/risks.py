@@ -22,7 +22,7 @@ COPIES = 3
 class Risks:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._plan, self._began = ledger, ledger.plan, time.monotonic()
-        self._is_weighed, self._took_s = False, 0
+        self._is_weighed, self._took_s = False, -1
 
     def check(self, last: Save, can_save: bool, took_s: float) -> None:
         plan, is_spot = self._plan, self._plan.cluster.get("spot")

@@ -198,7 +198,7 @@ def files_read(job: Job, file: str | None) -> set[Path]:
     if commands or os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
         pending += [(top / (file or "-")).with_name(name) for name in _READ_UNASKED]
     if os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
-        pending += _native_sources((top / str(file)).parent)
+        pending += _sources((top / str(file)).parent, _NATIVE)
     requirements, seen = {top / name for name in included(top, file)}, set()
     while pending:
         path = pending.pop().resolve()
@@ -220,14 +220,11 @@ def _named_in(text: str, folder: Path) -> Iterator[Path]:
             yield place
             if (place / "pyproject.toml").is_file() or (place / "setup.py").is_file():
                 yield from (place / name for name in _READ_UNASKED)
-                if "install" in words or {"-e", "--editable"} & set(words) or place == folder / words[0]:
-                    yield from _native_sources(place)
-                # Installed as a copy, a package of the project's own would stay as it was.
-                if not {"-e", "--editable"} & set(words) and (
-                    "install" in words or place == folder / words[0]
-                ):
-                    yield from (place / name for name in scan(place).files if name.endswith(".py"))
+                is_editable = {"-e", "--editable"} & set(words)
+                if is_editable or "install" in words or place == folder / words[0]:
+                    # Installed as a copy, a package of the project's own would stay as it was.
+                    yield from _sources(place, _NATIVE if is_editable else (*_NATIVE, ".py"))
 
 
-def _native_sources(package: Path) -> list[Path]:
-    return [package / name for name in scan(package).files if name.endswith(_NATIVE)]
+def _sources(package: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [package / name for name in scan(package).files if name.endswith(suffixes)]

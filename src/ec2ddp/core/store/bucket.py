@@ -126,12 +126,8 @@ class Bucket:
 
             def part(number: int, start: int, size: int) -> dict[str, Any]:
                 body = os.pread(file.fileno(), size, start)
-                return {
-                    "PartNumber": number,
-                    "ETag": _repeating(lambda: self._s3.upload_part(**at, PartNumber=number, Body=body))[
-                        "ETag"
-                    ],
-                }
+                reply = _repeating(lambda: self._s3.upload_part(**at, PartNumber=number, Body=body))
+                return {"PartNumber": number, "ETag": reply["ETag"]}
 
             if entry.size <= PART_BYTES:
                 body = file.read(entry.size)

@@ -130,10 +130,12 @@ def test_a_sweep_from_a_laptop_is_fetched_run_by_run(cluster):
 def test_the_users_own_ssh_connection_is_reused_and_left_open(cluster):
     plain = cluster.ssh_config.read_text()
     cluster.ssh_config.write_text(f"{plain}ControlPath {cluster.lab.home}/master\n")
+    logins = cluster.login.ssh_logins() + 1
     master = cluster.lab.popen(["ssh", "-M", "-N", LOGIN])
     try:
         wait_until((cluster.lab.home / "master").exists, what="the user's connection")
-        logins = cluster.login.ssh_logins()
+        # sshd may log a login only after its client has gone on.
+        wait_until(lambda: cluster.login.ssh_logins() == logins, what="its line in sshd's log")
 
         assert "host1" in cluster.laptop("queue", "nodes", "--login", LOGIN).stdout
 

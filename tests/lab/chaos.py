@@ -1,12 +1,13 @@
 """Seeded faults against a job whose state can be checked exactly.
 
-    sudo .venv/bin/python -m tests.lab.chaos FIRST_SEED SEEDS FAULTS_EACH [--unattended]
+    sudo .venv/bin/python -m tests.lab.chaos FIRST_SEED SEEDS FAULTS_EACH [--unattended | --markets]
 
 Every attempt must start from one state that the job really saved, no older than the last save that `status`
 had reported, and the result must equal that of a run which nothing disturbed.
 """
 
 import collections
+import contextlib
 import json
 import random
 import re
@@ -14,7 +15,7 @@ import sys
 import time
 
 from tests.benchmarks.timing import ubuntu_nodes
-from tests.lab.ec2.clusters import shrink_disk, status, up
+from tests.lab.ec2.clusters import EMPTY, shrink_disk, status, up
 from tests.lab.harness import Lab, wait_until
 from tests.reading import copy_jobs
 
@@ -196,9 +197,79 @@ class Unattended(Chaos):
         self.hosts = {host["name"]: self.lab.host(host["id"]) for host in status(self.lab)["hosts"]}
 
 
+class Markets(Unattended):
+    """Spot comes and goes, and the supervisor is struck while it changes the nodes' market."""
+
+    BUDGET = 3
+    FLAGS = ("--unattended", "--spot", "--fallback", "on-demand", "--budget", BUDGET)
+
+    def set_spot(self, count):
+        for kind in {one["InstanceType"] for one in self.lab.instances()}:
+            self.lab.set_capacity(kind, "*", count, spot=True)
+
+    def billing(self):
+        return [one for one in self.lab.instances() if one["State"]["Name"] in ("pending", "running")]
+
+    def on_spot(self):
+        return [one["InstanceId"] for one in self.billing() if one.get("InstanceLifecycle")]
+
+    def take_spot_away(self):
+        self.set_spot(0)
+        for name in self.on_spot()[self.rng.randrange(2) :] or self.on_spot():
+            self.lab.host(name).spot_notice(8) if self.rng.random() < 0.5 else self.lab.host(name).vanish()
+
+    def begin_a_return(self):
+        """Returns once spot nodes have been launched beside on-demand ones."""
+        if len(self.on_spot()) == len(NODES):
+            self.take_spot_away()
+            self.recover(time.time() + 8)
+        self.set_spot(None)
+        wait_until(lambda: len(self.on_spot()) == len(NODES), 240, "a return to spot")
+
+    def kill_the_supervisor_in_a_return(self):
+        self.begin_a_return()
+        time.sleep(self.rng.uniform(0, 2))
+        self.hosts["bastion"].run("pkill -KILL -f '[c]lusters.unattended'", check=False)
+
+    def lose_a_node_in_a_return(self):
+        self.begin_a_return()
+        time.sleep(self.rng.uniform(0, 2))
+        with contextlib.suppress(Exception):  # The supervisor may have ended it just now.
+            self.lab.host(self.rng.choice([*self.on_spot(), self.node.name])).vanish()
+
+    def reboot_the_bastion_in_a_return(self):
+        self.begin_a_return()
+        self.hosts["bastion"].reboot()
+
+    FAULTS = (
+        *(take_spot_away, begin_a_return),
+        *(kill_the_supervisor_in_a_return, lose_a_node_in_a_return, reboot_the_bastion_in_a_return),
+    )
+
+    def strike(self):
+        """Every host stops by the first deadline, and at the on-demand price that is within the budget."""
+        deadline = status(self.lab)["deadline"]
+        super().strike()
+        now = status(self.lab)
+        ahead_usd = now["worst_hourly_usd"] * (now["seconds_left"] + 90) / 3600
+        assert now["deadline"] == deadline and now["spent_usd"] + ahead_usd <= self.BUDGET
+        for host in self.hosts.values():
+            assert json.loads(host.run("cat /run/ec2ddp/guard.json").stdout)["deadline"] <= deadline
+
+    def finish(self):
+        super().finish()
+        self.lab.ec2ddp("train", *JOB, "--fresh", "--detach", "--", self.layout, 10**6, *PACE)
+        self.run_id = status(self.lab)["runs"][-1]["id"]
+        self.recover(time.time())
+        self.begin_a_return()
+        time.sleep(self.rng.uniform(0, 3))
+        self.lab.ec2ddp("down", "--yes")
+        assert all(self.lab.inventory()[kind] == {} for kind in EMPTY)
+
+
 def main():
     first, seeds, faults = map(int, sys.argv[1:4])
-    kind = Unattended if sys.argv[4:] == ["--unattended"] else Chaos
+    kind = {"": Chaos, "--unattended": Unattended, "--markets": Markets}["".join(sys.argv[4:])]
     total = collections.Counter()
     with Lab() as lab:
         for seed in range(first, first + seeds):

@@ -1,8 +1,8 @@
-"""Seeds of tests/lab/chaos.py: each layout, on demand and on spot, attended and unattended."""
+"""Seeds of tests/lab/chaos.py: each layout, on demand and on spot, attended, unattended and changing markets."""
 
 import pytest
 
-from tests.lab.chaos import Chaos, Unattended
+from tests.lab.chaos import Chaos, Markets, Unattended
 
 pytestmark = pytest.mark.soak
 
@@ -10,7 +10,17 @@ FAULTS_EACH = 4
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [(Chaos, 0), (Unattended, 5), (Chaos, 6), (Chaos, 7), (Chaos, 1), (Unattended, 4)]
+    ("kind", "seed"),
+    [
+        (Chaos, 0),
+        (Unattended, 5),
+        (Chaos, 6),
+        (Chaos, 7),
+        (Chaos, 1),
+        (Unattended, 4),
+        (Markets, 0),
+        (Markets, 1),
+    ],
 )
 def test_no_fault_loses_or_mixes_work(lab, kind, seed):
     chaos = kind(lab, seed)

@@ -2,7 +2,7 @@
 
 import sys
 
-__all__ = ["should_save", "step"]
+__all__ = ["set_steps", "should_save", "step"]
 
 
 def step() -> None:
@@ -22,3 +22,10 @@ def should_save() -> bool:
     """
     loaded = sys.modules.get("ec2ddp_probe.rank")
     return bool(loaded and loaded.probe.safely(loaded.probe.should_save))
+
+
+def set_steps(total: int, done: int = 0) -> None:
+    """Say how many steps the job takes in all, and how many its checkpoint had, in place of `--steps`."""
+    loaded = sys.modules.get("ec2ddp_probe.rank")
+    if loaded:
+        loaded.probe.framework = lambda: (done, total)

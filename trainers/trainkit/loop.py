@@ -245,6 +245,7 @@ def fit(
         mean_model.load_state_dict(state)
         return {**evaluate(world, mean_model, test, max(recipe.batch_size, 64)), "disagreement": disagreement}
 
+    ec2ddp_job.set_steps(last_step, done)
     batches = train.batches(training_requests(world, recipe, len(train), range(done, last_step)))
     losses: list[Tensor] = []  # left on the device until a report, so that steps need not wait for it
     clock = time.perf_counter()  # runs during training only, not while evaluating or saving

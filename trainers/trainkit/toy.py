@@ -58,6 +58,7 @@ def train(world: World, args: argparse.Namespace, resume: bool, accumulation: in
             world.say(f"Nothing left to train: ask for more than {done} epochs to go on.")
     replica = replicate(model, inputs[:2]) if world.size > 1 else model
 
+    ec2ddp_job.set_steps(step + max(0, args.total_epochs - done) * steps_per_epoch, step)
     for epoch in range(done + 1, args.total_epochs + 1):
         started = time.perf_counter()
         order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(epoch))

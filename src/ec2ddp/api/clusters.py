@@ -11,6 +11,7 @@ from ec2ddp.clusters.lookup import ls as ls
 from ec2ddp.clusters.run import (
     check_conda,
     for_detached as for_detached,
+    for_finish,
     run as run,
     run_detached as run_detached,
 )
@@ -18,7 +19,7 @@ from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.errors import UsageError
 from ec2ddp.model.cost import Choice
 from ec2ddp.runs import starting
-from ec2ddp.runs.resolving import check_runnable
+from ec2ddp.runs.resolving import check_runnable, with_fixed_finish
 from ec2ddp.settings.cluster import DEFAULT_TARGET, ClusterSpec, Target
 from ec2ddp.settings.job import Job
 
@@ -38,6 +39,7 @@ def planned_calls(spec: ClusterSpec, job: Job | None, target: Target, console: C
     if job:
         check_conda(spec, job, console)
         starting.announce_deploy(job, console)
+        spec = for_finish(spec, with_fixed_finish(job, console))
     change = making.propose(target, spec, console)[1]
     return {"requests": change.requests(), "choices": list(map(asdict, change.choices))}
 

@@ -16,7 +16,7 @@ GROUPS = (
     Group(
         "Everyday",
         "ec2ddp train train.py --checkpoint ckpt -- --lr 0.1",
-        "checkpoint label detach no_fetch env secret data",
+        "checkpoint label detach finish_by steps no_fetch env secret data",
     ),
     Group(
         "The machines",
@@ -46,8 +46,8 @@ GROUPS = (
     Group("Limits", "ec2ddp up --ttl 12h --idle 30m", "ttl idle on_deadline price"),
     Group(
         "Overnight",
-        "ec2ddp up --spot --unattended --store s3://BUCKET --when-done down",
-        "unattended when_done store bastion_disk",
+        "ec2ddp up --spot --fallback on-demand --unattended --store s3://BUCKET --when-done down",
+        "unattended fallback when_done store bastion_disk",
     ),
     Group("Machines of your own", "ec2ddp up --hosts me@gpu1,gpu2", "hosts"),
     Group(

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ec2ddp.model.cluster import Cluster
+from ec2ddp.model.cluster import Cluster, Host
 from ec2ddp.model.cost import times
-from ec2ddp.model.runs import RunInfo
+from ec2ddp.model.runs import RunInfo, market_summary
 from ec2ddp.model.units import count, format_duration, format_size, format_spent, format_time, format_usd
 
 LISTED_RUNS, LISTED_QUEUED = 20, 10
@@ -45,7 +45,8 @@ def status_document(cluster: Cluster | None, runs: Sequence[RunInfo] | None, nam
         return {"name": name, "state": "absent", "hosts": [], **listed, "hourly_usd": 0.0, "spent_usd": 0.0}
     ssh_config = cluster.ssh_config and str(cluster.ssh_config)
     extras = {"state": cluster.state, "seconds_left": seconds_left(cluster), "ssh_config": ssh_config}
-    return {**asdict(cluster), **extras, **listed}
+    rates = cluster.rates and cluster.rates._asdict()
+    return {**asdict(cluster), **extras, "rates": rates, **listed}
 
 
 def hosts_table(cluster: Cluster) -> str:
@@ -55,10 +56,14 @@ def hosts_table(cluster: Cluster) -> str:
     return format_table(
         ("host", "state", "type", "instance", "private", "public"),
         [
-            (h.name, h.state, h.instance_type, h.id, h.address or None, h.public_address)
+            (h.name, h.state, _kind(h, cluster), h.id, h.address or None, h.public_address)
             for h in cluster.hosts
         ],
     )
+
+
+def _kind(host: Host, cluster: Cluster) -> str | None:
+    return f"{host.instance_type} ({host.market})" if cluster.fallback and host.market else host.instance_type
 
 
 def limits_text(cluster: Cluster) -> str:
@@ -71,6 +76,8 @@ def limits_text(cluster: Cluster) -> str:
         disks = "still bill" if daily is None else f"cost {format_usd(daily)} a day"
         return f"{spent}\nThe disks {disks}. `up` starts it, `down` removes it"
     rate = spent if cluster.hourly_usd is None else f"{spent} at {format_usd(cluster.hourly_usd)}/h"
+    if cluster.wait_until:
+        rate += f"\nThe bastion waits for nodes until {format_time(cluster.wait_until)}"
     if not cluster.deadline:
         return f"{rate}\nNo deadline"
     return (
@@ -97,13 +104,23 @@ def status_text(cluster: Cluster | None, runs: Sequence[RunInfo]) -> str:
         is_shared = len({run.owner for run in listed} - {None}) > 1
         rows = [_run_row(run, is_shared) for run in listed]
         parts.append(format_table(("run", "state", "exit", "took", "step", "saves", "size", "note"), rows))
-    parts += [line for run in listed for line in _store_problem(run)]
+    parts += [line for run in listed for line in (*_finish(run), *_problems(run))]
     parts += dict.fromkeys(f"Waiting: {run.reason}" for run in queued[:LISTED_QUEUED] if run.reason)
     if more := len(runs) - len(listed):
         parts.append(
             f"`status --json` also lists {count(more, 'more run')}. In all, {len(queued):,} are queued."
         )
     return "\n".join(f"{part}\n" for part in parts)
+
+
+def _finish(run: RunInfo) -> list[str]:
+    if not (run.finish_by and run.active) or run.late:
+        return []
+    due = f"Run {run.id} is due by {format_time(run.finish_by)}"
+    if run.expected_end:
+        return [f"{due}, and needs {format_duration(run.expected_end - time.time())} more."]
+    lack = "Its steps in all are not known: --steps gives them" if run.step and not run.total_steps else None
+    return [f"{due}. {lack or 'Its pace has yet to be measured'}."]
 
 
 def _run_row(run: RunInfo, with_owner: bool) -> tuple[object, ...]:
@@ -132,7 +149,7 @@ def _age(run: RunInfo) -> str:
 
 def _progress_notes(run: RunInfo) -> list[str]:
     saved = [f"{count(run.saves, 'save')} committed, the newest {_age(run)} ago."] if run.saves else []
-    return [*saved, *_goodput(run), *_store_problem(run)]
+    return [*saved, *_goodput(run), *market_summary(run), *_problems(run)]
 
 
 def _goodput(run: RunInfo) -> list[str]:
@@ -147,8 +164,9 @@ def _goodput(run: RunInfo) -> list[str]:
     return [f"{share}. It lost {', '.join(lost)}.{steps}"]
 
 
-def _store_problem(run: RunInfo) -> list[str]:
+def _problems(run: RunInfo) -> list[str]:
     lines = [f"Run {run.id} is at risk: {run.risk}."] if run.risk and run.active else []
+    lines += [f"Run {run.id} cannot end in time: {run.late}."] if run.late else []
     return lines + (
         [f"Run {run.id} is not all in the store. {run.store_problem}"] if run.store_problem else []
     )

@@ -1,7 +1,9 @@
 """Making a cluster for one job: `run`, `run --detach`, and `resume` once the cluster is gone."""
 
 import contextlib
+import math
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,19 +13,21 @@ from ec2ddp.clusters.down import Removal, down, finish
 from ec2ddp.clusters.up import up
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
 from ec2ddp.core.run.info import RunInfo
+from ec2ddp.core.run.markets import ON_DEMAND
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.core.store.protocol import copy_key, read_document
 from ec2ddp.errors import Ec2ddpError, OutOfReachError, SettingError, UsageError
 from ec2ddp.model import presets
 from ec2ddp.model.cluster import Cluster, node_name
 from ec2ddp.model.runs import own_first, unfinished_runs
+from ec2ddp.model.units import MAX_DURATION_S, parse_duration, parse_moment
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, origins, querying, starting
 from ec2ddp.runs.deploying import HeadStart
 from ec2ddp.runs.inputs import chain_of, names_runs
 from ec2ddp.runs.project import Project
-from ec2ddp.runs.resolving import check_for_cluster, files_of, secret_values
-from ec2ddp.settings.cluster import DEFAULT_TARGET, ClusterSpec, Target
+from ec2ddp.runs.resolving import check_for_cluster, files_of, secret_values, with_fixed_finish
+from ec2ddp.settings.cluster import DEFAULT_TARGET, DEFAULT_TTL, ClusterSpec, DetachedSpec, Target
 from ec2ddp.settings.job import Job
 from ec2ddp.state import RESULTS_FOLDER
 
@@ -45,6 +49,8 @@ def run(
             "no_fetch", "the results would go with the cluster. Add --store, so that S3 keeps them."
         )
     project = _check_job(spec, job, target, console)
+    job = with_fixed_finish(job, console)
+    spec = for_finish(spec, job)
     is_queued = starting.goes_to_queue(job, bool(spec.unattended))
     spec = replace(spec, when_done=spec.when_done and "nothing")  # This command does that itself.
     fetching.check_destination_folder(Path(to))
@@ -79,7 +85,8 @@ def run_detached(
 ) -> list[str]:
     """Make an unattended cluster and queue the job. It removes itself afterwards, or with no store stops."""
     _check_job(spec, job, target, console)
-    spec = for_detached(spec, target)
+    job = with_fixed_finish(job, console)
+    spec = for_detached(for_finish(spec, job), target)
     known = lookup.remembered(target)
     left = lookup.for_existing(target, console).find() if known and known.when_done == "down" else None
     if left and left.state == "empty":  # Its record would carry the last night's spending over.
@@ -107,7 +114,21 @@ def rebuild_cluster(store: Session, run_id: str | None, target: Target, console:
 def for_detached(spec: ClusterSpec, target: Target) -> ClusterSpec:
     """Make a cluster on EC2 unattended, and have it end itself when its queue is done."""
     how = spec.when_done or ("down" if spec.store or target.store else "stop")
-    return spec if spec.local or spec.hosts else replace(spec, unattended=True, when_done=how)
+    if spec.local or spec.hosts:
+        return spec
+    return DetachedSpec(**{**vars(spec), "unattended": True, "when_done": how})
+
+
+def for_finish(spec: ClusterSpec, job: Job) -> ClusterSpec:
+    """Give a job with a finish time its fallback, and a time to live that does not end first."""
+    if not job.finish_by or spec.local or spec.hosts:
+        return spec
+    hours = math.ceil((parse_moment(job.finish_by, "finish_by") - time.time()) / 3600) + 1
+    is_too_short = not (spec.ttl or spec.budget) and hours * 3600 > parse_duration(DEFAULT_TTL, "ttl")
+    fallback = spec.fallback or (ON_DEMAND if spec.spot else None)
+    return replace(
+        spec, fallback=fallback, ttl=f"{min(hours, MAX_DURATION_S // 3600)}h" if is_too_short else spec.ttl
+    )
 
 
 def _check_job(spec: ClusterSpec, job: Job, target: Target, console: Console) -> Project:

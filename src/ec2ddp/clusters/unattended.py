@@ -15,7 +15,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.equip_bastion import BASTION_CONFIG, HOME
 from ec2ddp.clusters.providers.ec2.inventory import find_instances, take_inventory
 from ec2ddp.clusters.providers.ec2.record import Label
-from ec2ddp.clusters.providers.ec2.replacing import Ec2Replacer
+from ec2ddp.clusters.providers.ec2.switching import Ec2Switcher
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.files import locks
@@ -24,11 +24,11 @@ from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.model.cluster import BASTION, Cluster
 from ec2ddp.node.supervisor import main as supervisor
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, QueuePaths
+from ec2ddp.node.supervisor.replacement import Replenish, Switch, Switched
 from ec2ddp.remote.session import Session
 from ec2ddp.remote.transports import FromBastion
 from ec2ddp.runs.storing import equip
 
-CAPACITY_WAIT_S = 24 * 3600
 TURN_WAIT_S = 5
 
 
@@ -62,7 +62,7 @@ class BastionCloud:
     def alive(self) -> list[str]:
         return [instance.id for instance in find_instances(self._aws, self._label) if instance.alive]
 
-    def replace(self, doomed: list[str], say: Callable[[str], None], unwanted: threading.Event) -> float:
+    def replace(self, order: Replenish, say: Callable[[str], None], unwanted: threading.Event) -> float:
         console = _Relay(yes=True, to=say)
 
         def tell(cluster: Cluster) -> None:
@@ -71,14 +71,20 @@ class BastionCloud:
             with _connect(cluster) as session:
                 equip(session, config.roster.store, cluster.nodes, console)
                 roster = session.node_client(config.roster.store).roster
-            SUPERVISOR_CONFIG.write(self._paths.config, dataclasses.replace(config, roster=roster))
+            SUPERVISOR_CONFIG.write(
+                self._paths.config, dataclasses.replace(config, roster=roster, wait_until=None)
+            )
 
-        return recovery.recover(self.replacer(console, tell), doomed, CAPACITY_WAIT_S, say, unwanted).ready
+        replacer = dataclasses.replace(self.replacer(console, tell), markets=order.markets)
+        return recovery.recover(replacer, order.doomed, order.patience_s, say, unwanted).ready
 
-    def replacer(self, console: Console, tell: Callable[[Cluster], None]) -> Ec2Replacer:
+    def switch(self, order: Switch, doomed: list[str], say: Callable[[str], None]) -> Switched:
+        return self.replacer(_Relay(yes=True, to=say), print).switch(order, doomed)
+
+    def replacer(self, console: Console, tell: Callable[[Cluster], None]) -> Ec2Switcher:
         config = self._config
         own = (config.door, config.inner_key)
-        return Ec2Replacer(
+        return Ec2Switcher(
             self._aws, self._label, config.key_pair_id, console, self._turn, _connect, tell, *own
         )
 

@@ -81,5 +81,7 @@ def up(
                 if queueing.wake(session.open(), console):
                     console.say("The queue goes on. `ec2ddp status` lists it")
     took = format_duration(time.monotonic() - started)
-    for_clean_up(console).say(f"Cluster {cluster.name!r} is up after {took}")
+    for_clean_up(console).say(
+        f"Cluster {cluster.name!r} {'waits for its nodes' if cluster.wait_until else f'is up after {took}'}"
+    )
     return cluster

@@ -79,6 +79,11 @@ class Root(NamedTuple):  # Not a dataclass: that import is a fifth of the agent'
         return f"{self.path}/ballast"
 
     @property
+    def warmed(self) -> str:
+        """A file that a node on EC2 gets when it first answers."""
+        return f"{self.path}/warmed"
+
+    @property
     def visited(self) -> str:
         """A file that every command changes, which tells the guard that the cluster is in use."""
         return f"{self.path}/visited.json"

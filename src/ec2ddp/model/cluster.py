@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ec2ddp import state
+from ec2ddp.core.run.markets import Rates
 from ec2ddp.errors import Ec2ddpError, UsageError
 
 BASTION = "bastion"
@@ -25,6 +26,9 @@ class Host:
     id: str | None = None
     instance_type: str | None = None
     public_address: str | None = None
+    # On EC2: "spot" or "on-demand", and when it was last started.
+    market: str | None = None
+    launched: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,13 @@ class Cluster:
     # The subnet and the tags that the user has given.
     subnet: str | None = None
     tags: dict[str, str] = field(default_factory=dict, hash=False)
+    # "on-demand" where such nodes may stand in for spot, and then the prices of both.
+    fallback: str | None = None
+    rates: Rates | None = None
+    # The most that it can cost an hour, with all of its nodes.
+    worst_hourly_usd: float | None = None
+    # While its bastion waits for the first nodes, when it will give up.
+    wait_until: int | None = None
 
     @property
     def nodes(self) -> tuple[Host, ...]:
@@ -81,6 +92,10 @@ class Cluster:
         return (
             self.door if not self.store and self.hosts and (self.door.name == BASTION or self.spot) else None
         )
+
+    @property
+    def present(self) -> tuple[Host, ...]:
+        return tuple(host for host in self.hosts if host.state != "missing")
 
     @property
     def running(self) -> tuple[Host, ...]:

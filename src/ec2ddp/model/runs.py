@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar
 
-from ec2ddp.core.run.info import RunInfo as RunInfo
+from ec2ddp.core.run.info import RunInfo as RunInfo, market_summary as market_summary
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.model.cluster import Cluster, Host
 

@@ -14,6 +14,7 @@ from ec2ddp.core.rpc.client import NodeClient
 from ec2ddp.core.run import goodput, lifecycle
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.markets import ON_DEMAND, MarketUse
 from ec2ddp.core.run.outcomes import Gap
 from ec2ddp.core.run.plan import Attempt, Peer
 from ec2ddp.core.run.roster import Roster
@@ -100,7 +101,7 @@ def first_attempt(
     client: NodeClient, attempt: Attempt, nodes: Nodes, secrets: dict[str, str], project: str | None = None
 ) -> RunInfo:
     """Start a new run, with a copy of the deployed `project` unless its nodes have the code already."""
-    about = goodput.after_pause(attempt.about, time.time())
+    about = _with_markets(goodput.after_pause(attempt.about, time.time()), client.roster, None, None)
     _start_runners(client, replace(attempt, about=about), nodes, secrets, project)
     return about
 
@@ -149,6 +150,7 @@ def next_attempt(
     about = replace(
         about, cluster_id=client.roster.cluster_id, inputs=about.inputs if args == plan.job.args else None
     )
+    about = _with_markets(replace(about, finish_by=run.finish_by), client.roster, known.ended, changes)
     nodes = checked_nodes(client, about.node_names, job, log, about.group)
     _complete_code(client, run.id, {name: one.has_code for name, one in stored.items()})
     attempt = replace(
@@ -159,6 +161,23 @@ def next_attempt(
     )
     _start_runners(client, attempt, nodes, secrets(job))
     return StartedAttempt(about, {name: one.log_size for name, one in stored.items()})
+
+
+def _with_markets(
+    run: RunInfo, roster: Roster, ended: float | None, changes: AttemptChanges | None
+) -> RunInfo:
+    """Count the nodes of the attempt that begins. The last one `ended` then, if that is known."""
+    if not (roster.like.get("fallback") or run.market_use):
+        return run
+    now, gap = time.time(), changes.gap if changes else None
+    ended = ended or (gap.noticed if gap else now)
+    nodes = [
+        (node.market or ON_DEMAND, max(node.launched or 0, ended) if gap else now)
+        for node in map(roster.member, run.node_names)
+    ]
+    part = len(changes.slots) / (roster.gpus or 1) if changes and changes.slots else 1
+    rates = roster.rates and roster.rates.shared(part, len(nodes) / len(roster.nodes))
+    return replace(run, market_use=(run.market_use or MarketUse({}, now)).then(ended, now, nodes, rates))
 
 
 def _recall(

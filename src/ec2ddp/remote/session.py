@@ -124,7 +124,10 @@ class Session:
 
     def node_client(self, store: StoreAt | None = None) -> NodeClient:
         cluster, transport = self.cluster, self.transport
-        nodes = [Member(n.name, n.address, n.root, n.id, transport.from_door) for n in cluster.nodes]
+        nodes = [
+            Member(n.name, n.address, n.root, n.id, transport.from_door, None, n.market, n.launched)
+            for n in cluster.nodes
+        ]
         like = {
             "instance_type": cluster.nodes[0].instance_type,
             "spot": cluster.spot,
@@ -134,11 +137,12 @@ class Session:
             "subnet": cluster.subnet,
             "efa": bool(cluster.efas) or None,
             "tags": cluster.tags or None,
+            "fallback": cluster.fallback,
         }
         # The supervisor of an unattended cluster may end a node, so nothing is to be left on one alone.
         ephemeral = cluster.ephemeral or cluster.spot or cluster.unattended
         where = (transport.one_machine, self.preferred_python, cluster.gpus, cluster.identity)
-        roster = Roster(cluster.name, nodes, store, ephemeral, like, *where)
+        roster = Roster(cluster.name, nodes, store, ephemeral, like, *where, cluster.rates)
         return NodeClient(roster, lambda name: self.agent(self.cluster.host(name)).talking())
 
     def each(self, hosts: Iterable[Host], work: Callable[[Host], Result]) -> dict[Host, Result]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.run import lifecycle
+from ec2ddp.core.run.forecast import Bounds, with_forecasts
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.queue import QueueView
 from ec2ddp.core.store.protocol import copy_key
@@ -78,7 +79,11 @@ def survey_runs(
     ]
     known = lifecycle.reconcile_all([*(run for runs, _ in answers.values() for run in runs), *copies])
     runs = lifecycle.with_queue(known, queue, cluster.state == "running", cluster.unattended)
-    return [run for run in lifecycle.with_chains(runs) if only in (None, run.id)], list(errors.values())
+    runs = lifecycle.with_chains(runs)
+    here = [run for run in runs if run.active and is_of(run, cluster)]
+    bounds = Bounds(len(cluster.nodes), cluster.deadline, cluster.worst_hourly_usd)
+    forecast = {run.id: run for run in with_forecasts(here, queue.tickets, bounds, time.time())}
+    return [forecast.get(run.id, run) for run in runs if only in (None, run.id)], list(errors.values())
 
 
 def stop(session: Session, ids: Sequence[str], console: Console) -> None:

@@ -115,7 +115,13 @@ def _config(session: Session, console: Console) -> SupervisorConfig:
         session.each(listening, lambda node: session.call(node, close_listener))
     posts = session.each(listening, lambda node: session.call(node, open_listener, node.address))
     nodes = [replace(node, post=posts.get(cluster.host(node.name))) for node in roster.nodes]
-    return SupervisorConfig(replace(roster, nodes=nodes), cluster.is_metered, cluster.when_done)
+    return SupervisorConfig(
+        replace(roster, nodes=nodes),
+        cluster.is_metered,
+        cluster.when_done,
+        cluster.wait_until,
+        cluster.worst_hourly_usd,
+    )
 
 
 def plan_of(session: Session, run: RunInfo) -> Plan:

@@ -2,15 +2,23 @@
 
 import os
 import re
+import time
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from ec2ddp.console import Console
 from ec2ddp.core.run.job import REGISTRY_LOGIN, WEBHOOK, ResolvedJob
 from ec2ddp.errors import SettingError, UsageError
-from ec2ddp.model.units import parse_duration, parse_limit
+from ec2ddp.model.units import (
+    MAX_DURATION_S,
+    format_duration,
+    format_time,
+    parse_duration,
+    parse_limit,
+    parse_moment,
+)
 from ec2ddp.runs import environments, project
 from ec2ddp.runs.environments import Environment, included
 from ec2ddp.runs.project import Project
@@ -95,6 +103,18 @@ def check_for_cluster(job: Job, console: Console) -> Environment:
         raise SettingError("launcher", "mpirun cannot start ranks in an --image. Use torchrun.")
     announce_choices(job, chosen := environments.choose(job), console)
     return chosen
+
+
+def with_fixed_finish(job: Job, console: Console) -> Job:
+    """Say how --finish-by is understood, and fix that moment, so that it counts from the command's start."""
+    if not job.finish_by or job.finish_by.startswith("@"):
+        return job
+    left_s = (at := parse_moment(job.finish_by, "finish_by")) - time.time()
+    if not 0 < left_s <= MAX_DURATION_S:
+        problem = "has passed" if left_s <= 0 else "is over a year away"
+        raise SettingError("finish_by", f"{format_time(at)} {problem}. Give another time.")
+    console.say(f"Finish by {format_time(at)}, which is in {format_duration(left_s)}")
+    return replace(job, finish_by=f"@{at}")
 
 
 def announce_choices(job: Job, environment: Environment, console: Console) -> None:

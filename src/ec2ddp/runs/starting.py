@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +12,16 @@ from ec2ddp.core import parallel
 from ec2ddp.core.files.documents import write_json
 from ec2ddp.core.paths import Root
 from ec2ddp.core.rpc.client import begin_call
+from ec2ddp.core.run import goodput
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.job import FROM_RUN, ResolvedJob
 from ec2ddp.core.run.plan import Attempt, Plan
 from ec2ddp.core.run.queue import Ticket
 from ec2ddp.errors import Ec2ddpError, HostError, SettingError, UnreachableError
+from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import times
 from ec2ddp.model.runs import is_of
-from ec2ddp.model.units import count, format_size
+from ec2ddp.model.units import count, format_size, format_time
 from ec2ddp.node.agent import removal, run_calls
 from ec2ddp.node.attempts import (
     AttemptChanges,
@@ -48,6 +51,7 @@ from ec2ddp.runs.resolving import (
     resolve,
     secret_values,
     secrets_of,
+    with_fixed_finish,
 )
 from ec2ddp.runs.shell_jobs import warn_if_alone
 from ec2ddp.runs.storing import equip, store_at, store_data
@@ -80,6 +84,7 @@ def _first_attempts(
     session: Session, job: Job, console: Console
 ) -> tuple[list[Attempt], Nodes, list[int] | None]:
     """Each run's first attempt, the nodes that answer, and a run's share of a node if not all of it."""
+    job = with_fixed_finish(job, console)
     environment = check_for_cluster(job, console)
     nodes, gpus = look_at_nodes(session, resolve(job, environment), console)
     cluster, roster = session.cluster, session.node_client(store_at(session)).roster
@@ -105,7 +110,20 @@ def _first_attempts(
             cluster_id=cluster.identity,
         )
         attempts.append(describe_attempt(roster, run, resolved))
+    _warn_about_finish(attempts[0].about.finish_by, cluster, console)
     return attempts, nodes, share
+
+
+def _warn_about_finish(finish_by: float | None, cluster: Cluster, console: Console) -> None:
+    if finish_by and cluster.deadline and cluster.deadline < finish_by:
+        console.warn(
+            f"the cluster's deadline, {format_time(cluster.deadline)}, comes before the finish time, "
+            "so the run must be done by then. `ec2ddp extend` moves it."
+        )
+    if finish_by and cluster.spot and not cluster.fallback:
+        console.warn(
+            "it will be late if spot is out for long. `ec2ddp up --fallback on-demand` prevents that."
+        )
 
 
 def announce(run: RunInfo, job: ResolvedJob, verb: str, console: Console) -> None:
@@ -273,6 +291,7 @@ def resume(
     """Start ended runs of one job again, and return where each one's logs stood."""
     cluster, at = session.open().cluster, store_at(session)
     equip(session, at, cluster.nodes, console)
+    runs = runs if changes.gap else [goodput.without_past_finish(one, time.time()) for one in runs]
     plan, [run, *others] = queueing.plan_of(session, runs[0]), runs
     job, has_queue = plan.job, bool(others) or session.call(cluster.door, queue_calls.has_work)
     pending = [] if changes.gap else _prepare_resume(session, runs, job, console)

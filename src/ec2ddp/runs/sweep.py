@@ -13,6 +13,7 @@ from ec2ddp.console import Console
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.job import SLOT
 from ec2ddp.errors import SettingError
+from ec2ddp.model.units import parse_moment
 from ec2ddp.runs.project import revision
 from ec2ddp.settings.job import Job, sweep_axes
 
@@ -39,6 +40,8 @@ class Variant:
         )
         lineage = job.lineage(self.params) if job.checkpoint_path else None
         run = replace(run, label=job.label, commit=self.revision[0], dirty=self.revision[1])
+        finish_by = parse_moment(job.finish_by, "finish_by") if job.finish_by else None
+        run = replace(run, finish_by=finish_by, total_steps=job.steps)
         return replace(run, sweep=self.sweep_id, params=dict(self.params), lineage=lineage)
 
 

@@ -10,6 +10,7 @@ from ec2ddp.console import Console
 from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.transfer import list_folder, remove as remove_there
+from ec2ddp.core.run.forecast import Bounds, with_forecasts
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.lifecycle import BatchSigns, under_scheduler, with_chains
 from ec2ddp.errors import Ec2ddpError, HostError, UnreachableError, UsageError
@@ -61,11 +62,8 @@ def statuses(runs: Sequence[RunInfo], console: Console | None = None) -> list[Ru
     # A scheduler drops a job whose dependency has failed, and does not say so afterwards.
     awaited = {one for run in found.values() if not run.attempts for one in run.after} - found.keys()
     earlier = [run for run in records.recorded(runs[0].cluster, str) if run.id in awaited] if awaited else []
-    return [
-        run
-        for run in with_chains([*(statuses(earlier, console) if earlier else ()), *found.values()])
-        if run.id in found
-    ]
+    chained = with_chains([*(statuses(earlier, console) if earlier else ()), *found.values()])
+    return with_forecasts([run for run in chained if run.id in found], [], Bounds(), time.time())
 
 
 def _reports(session: Session, runs: Sequence[RunInfo]) -> list[FolderStatus]:

@@ -23,7 +23,7 @@ from ec2ddp.node.planning import shell
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import deploying, origins, saves
 from ec2ddp.runs.inputs import chain_of, gather, names_runs
-from ec2ddp.runs.resolving import announce_choices, check_runnable, files_of, secrets_of
+from ec2ddp.runs.resolving import announce_choices, check_runnable, files_of, secrets_of, with_fixed_finish
 from ec2ddp.runs.shell_jobs import warn_if_alone
 from ec2ddp.runs.starting import run_setup_only
 from ec2ddp.runs.storing import store_data
@@ -79,7 +79,7 @@ def plan(
         resources if held else scheduler.as_directed(resources), image=resources.image or job.image
     )
     script.check(job, resources, scheduler)
-    job = replace(job, image=None)
+    job = with_fixed_finish(replace(job, image=None), console)
     chosen = software.choose(job, resources)
     announce_choices(job, chosen.environment, console)
     warn_if_alone(job, resources.nodes, console)

@@ -190,6 +190,13 @@ class ClusterSpec(Settings):
         {}, "K=V", "A tag for every resource. Repeatable.", check=check_tags, flags=["--tag", "--tags"]
     )
     private: bool | None = setting(None, None, "Give no host a public address. Needs a VPN.")
+    fallback: str | None = setting(
+        None,
+        "on-demand|off",
+        "Allow on-demand nodes where there is no spot.",
+        check=one_of("on-demand", "off"),
+        lower_case=True,
+    )
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
         if self.local and self.hosts:
@@ -211,3 +218,7 @@ class ClusterSpec(Settings):
         general = ("nodes", "local", "hosts")
         given = [one.name for one in fields(self) if getattr(self, one.name) not in (one.default, {})]
         return [name for name in given if name not in general]
+
+
+class DetachedSpec(ClusterSpec):
+    """The spec of a cluster that is left alone once it is up, and so waits for its nodes on the bastion."""

@@ -1,6 +1,7 @@
 """How a setting is declared, and how a value from a flag, the config file or Python is read and checked."""
 
 import contextlib
+import datetime
 import numbers
 import os
 import re
@@ -129,7 +130,7 @@ def words(key: str, value: Any, split: str | None = None) -> tuple[str, ...]:
 
 
 def _text(key: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike | numbers.Number):
+    if not isinstance(value, str | os.PathLike | numbers.Number | datetime.datetime):
         raise _wrong_type(key, value, "text")
     if "\0" in (text := os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)):
         raise SettingError(key, "it cannot hold a NUL character.")

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from ec2ddp import bundled
 from ec2ddp.core.run.job import FROM_RUN, PLACEHOLDER, WEBHOOK, rank_template
 from ec2ddp.errors import SettingError
-from ec2ddp.model.units import parse_duration, parse_limit
+from ec2ddp.model.units import parse_duration, parse_limit, parse_moment
 from ec2ddp.settings.fields import Settings, between, one_of, setting, shaped, unless_empty
 from ec2ddp.settings.trainers import TRAINERS, Trainer
 
@@ -177,6 +177,19 @@ class Job(Settings):
         "DURATION",
         "Ask the job for a checkpoint this often, or off. On spot, ec2ddp chooses.",
         check=parse_limit,
+    )
+    finish_by: str | None = setting(
+        None,
+        "TIME",
+        "When it must be done, as in 08:00, '2027-01-31 08:00' or 12h. Until then it may wait for spot.",
+        check=unless_empty(parse_moment),
+    )
+    steps: int | None = setting(
+        None,
+        "N",
+        "The steps that it takes in all, where no framework says so.",
+        check=between(1, 2**53),
+        of_script=True,
     )
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:

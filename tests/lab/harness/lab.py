@@ -384,12 +384,12 @@ class Lab:
 
     # The state of AWS
 
-    def set_capacity(self, instance_type, zone, count):
+    def set_capacity(self, instance_type, zone, count, spot=False):
         """At most `count` such instances can run in `zone` (a name, a region or "*" for each of theirs).
 
-        None is no limit.
+        None is no limit. With `spot`, it limits spot instances alone. Those that run are not ended.
         """
-        self._ask("account.set", "capacity", (instance_type, zone), count)
+        self._ask("account.set", "capacity", (instance_type, zone, *(["spot"] if spot else [])), count)
 
     def set_boot_seconds(self, instance_type, seconds):
         """Keep instances of one type pending for this long, in place of `boot_seconds`."""
@@ -425,6 +425,10 @@ class Lab:
     def add_reservation(self, instance_type, zone, count, group=None, tenancy="default"):
         """Make a targeted capacity reservation and return its id."""
         return self._ask("account.add_reservation", instance_type, zone, count, group, tenancy)
+
+    def add_capacity_block(self, instance_type, zone, count, starts_in_s, lasts_s):
+        """Make a Capacity Block, which is scheduled until it starts, and return its id. It never ends."""
+        return self._ask("account.add_capacity_block", instance_type, zone, count, starts_in_s, lasts_s)
 
     def remove_default_vpc(self, region=None):
         self._ask("account.remove_default_vpc", region or self.region)

@@ -29,7 +29,7 @@ _JSON, _DATA, _TICK = b"J", b"D", b"T"
 
 Message = TypeVar("Message")
 Purpose = Literal[
-    "files", "join", "mpi", "keeper", "news", "blobs", "stacks", "lost", "signal", "environment"
+    "files", "join", "mpi", "keeper", "news", "blobs", "stacks", "lost", "signal", "environment", "switch"
 ]
 OnData = Callable[[bytes], object]
 

@@ -31,6 +31,10 @@ CARRIED = (
     "packages",
     "stored_bytes",
     "save_seconds",
+    "finish_by",
+    "timing",
+    "save_gap_s",
+    "market_use",
 )
 
 
@@ -48,6 +52,11 @@ def after_pause(run: RunInfo, now: float) -> RunInfo:
     ended = run.ended or now
     paused_s = run.paused_s + (max(0, now - ended) if run.started else 0)
     return _again(replace(run, barren=0, unexplained=0, paused_s=paused_s), run.halted_at or ended, now, {})
+
+
+def without_past_finish(run: RunInfo, now: float) -> RunInfo:
+    """A person who resumes a run after its finish time knows that it is late."""
+    return replace(run, finish_by=None) if run.finish_by and run.finish_by < now else run
 
 
 def launched(run: RunInfo, now: float) -> RunInfo:

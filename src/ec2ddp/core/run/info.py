@@ -6,6 +6,9 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from ec2ddp.core.formatting import format_usd
+from ec2ddp.core.run.markets import ON_DEMAND, SPOT, MarketUse
+
 State = Literal["queued", "running", "succeeded", "failed", "stopped", "interrupted"]
 # Why an attempt failed or was interrupted. docs/architecture.md explains each.
 Cause = Literal[
@@ -20,9 +23,10 @@ Cause = Literal[
     "walltime",
     "scheduler",
     "store",
+    "market",
 ]
 # Why a runner is asked to stop.
-StopReason = Literal["user", "spot", "deadline", "shutdown", "walltime", "scheduler"]
+StopReason = Literal["user", "spot", "deadline", "shutdown", "walltime", "scheduler", "market"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,21 @@ class BatchJob:
     slurm_cluster: str | None = None
     # Shell text that activates the job's environment, whose Python serves where the system's is too old.
     activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What has been measured of a run over all attempts."""
+
+    # Its recent steps, and their time with the evaluations and checkpoints between them.
+    steps: float
+    seconds: float
+    # From the start of its ranks until they were stepping.
+    start_s: float
+    # Whether it can be asked for a checkpoint.
+    can_save: bool
+    # When its latest step began.
+    stepped_at: float = 0
 
 
 @dataclass(frozen=True)
@@ -124,6 +143,16 @@ class RunInfo:
     risk: str | None = None
     # The nodes that have a spot notice.
     leaving: list[str] = field(default_factory=list)
+    finish_by: float | None = None
+    timing: Timing | None = None
+    # The time between its last two checkpoints.
+    save_gap_s: float | None = None
+    # On a cluster that may use both markets.
+    market_use: MarketUse | None = None
+    # In a listing: when it will end if nothing holds it up, the most that this costs, and why it is too late.
+    expected_end: float | None = None
+    needed_usd: float | None = None
+    late: str | None = None
 
     @property
     def group(self) -> str:
@@ -160,8 +189,34 @@ class RunInfo:
         return max(0, (self.ended or time.time()) - self.started - self.paused_s) if self.started else 0
 
     @property
+    def market_hours(self) -> dict[str, float] | None:
+        """The hours of single nodes on each market, with their boots after a change."""
+        return self.market_use.hours(self.ended or time.time()) if self.market_use else None
+
+    @property
     def cost_usd(self) -> float | None:
+        if (hours := self.market_hours) and self.market_use and (rates := self.market_use.rates):
+            nodes_usd = hours[SPOT] * rates.spot + hours[ON_DEMAND] * rates.on_demand
+            return nodes_usd + rates.bastion * self.duration_s / 3600
         return None if self.hourly_usd is None else self.hourly_usd * self.duration_s / 3600
+
+    @property
+    def saved_usd(self) -> float | None:
+        """How much less it has cost than the same work would have, undisturbed on on-demand nodes."""
+        if not (self.market_use and (rates := self.market_use.rates)):
+            return None
+        first_setup_s = self.lost_s.get("setup", 0) / max(1, self.attempts)
+        calm_s = max(0, self.duration_s - sum(self.lost_s.values()) + first_setup_s)
+        return (self.nodes * rates.on_demand + rates.bastion) * calm_s / 3600 - (self.cost_usd or 0)
+
+    @property
+    def pace_s(self) -> float | None:
+        """The time to reckon with for each further step."""
+        return (
+            self.timing.seconds / self.timing.steps
+            if self.timing and self.timing.steps
+            else self.step_seconds
+        )
 
     @property
     def goodput(self) -> float | None:
@@ -172,9 +227,9 @@ class RunInfo:
 
     @property
     def seconds_left(self) -> float | None:
-        """How long its remaining steps will take at the pace of the latest."""
-        if self.state == "running" and self.total_steps and self.step_seconds:
-            return max(0, self.total_steps - (self.step or 0)) * self.step_seconds
+        """How long its remaining steps will take."""
+        if self.state == "running" and self.total_steps and self.pace_s:
+            return max(0, self.total_steps - (self.step or 0)) * self.pace_s
         return None
 
     @property
@@ -188,12 +243,28 @@ class RunInfo:
         document = {**vars(self), "batch": self.batch and asdict(self.batch)}
         derived = {"cost_usd": self.cost_usd, "goodput": self.goodput, "lost_usd": self.lost_usd}
         derived["seconds_left"] = self.seconds_left
+        derived.update(market_hours=self.market_hours, saved_usd=self.saved_usd)
+        del document["timing"], document["market_use"]
         return {**(document.pop("batch") or {}), **document, **derived}
 
 
 def summary(run: RunInfo) -> str:
     if run.state == "succeeded":
         share = "" if run.goodput is None else f", with a goodput of {run.goodput:.0%}"
-        return f"Run {run.id} succeeded after {run.attempts} attempt{'s' * (run.attempts != 1)}{share}."
+        markets = "".join(f" {line}" for line in market_summary(run))
+        return (
+            f"Run {run.id} succeeded after {run.attempts} attempt{'s' * (run.attempts != 1)}{share}.{markets}"
+        )
     advice = f" `ec2ddp fetch {run.id}` gets it while its nodes last." if run.cause == "store" else ""
     return f"Run {run.id} {'failed' if run.state == 'failed' else 'was ' + run.state}: {run.reason}{advice}"
+
+
+def market_summary(run: RunInfo) -> list[str]:
+    if not ((hours := run.market_hours) and run.started):
+        return []
+    spot, on_demand = (f"{hours[market]:,.{2 if hours[market] < 10 else 1}f}" for market in (SPOT, ON_DEMAND))
+    used = f"It had {spot} node-hours on spot and {on_demand} on-demand"
+    if (saved := run.saved_usd) is None:
+        return [f"{used}."]
+    against = f"saved {format_usd(saved)} against" if saved >= 0 else f"is {format_usd(-saved)} more than"
+    return [f"{used}, for about {format_usd(run.cost_usd)}. That {against} on-demand alone."]

@@ -81,6 +81,7 @@ class ResolvedJob:
     # The key of its code's tree, and that of the folder which it came from.
     code: str | None = None
     project_key: str | None = None
+    steps: int | None = None
 
     @property
     def is_contained(self) -> bool:

@@ -105,7 +105,7 @@ def ended(run: RunInfo, state: State, reason: str | None, cause: Cause | None = 
 
 def with_lost_node(run: RunInfo, node: str) -> RunInfo:
     """The run, given that a node of it is gone. Its ranks' failures only followed from that."""
-    if run.state in ("succeeded", "stopped") or run.lost:
+    if run.state in ("succeeded", "stopped") or run.lost or run.cause == "market":
         return run
     cause = run.cause if run.cause in ("deadline", "hardware") else "lost"
     return replace(ended(run, "interrupted", f"{node} was lost", cause), lost=node, vanished=True)

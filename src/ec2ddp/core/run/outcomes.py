@@ -67,6 +67,7 @@ def stopped(node: str, why: StopReason) -> Outcome:
     reason = {
         "deadline": "the cluster reached its deadline",
         "walltime": "its walltime was nearly over",
+        "market": "it was saved to change the market of its nodes",
         "scheduler": "the scheduler ended its job, for its walltime, another job or a cancel from elsewhere",
     }.get(why, f"{node} was shut down")
     return Outcome("interrupted", reason=reason, cause=why)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ec2ddp.core.run.markets import Rates
+
 
 @dataclass(frozen=True)
 class StoreAt:
@@ -36,6 +38,9 @@ class Member:
     # How the door reaches it: by "ssh", as a "process" of its own, or by calling its "post".
     way: str = "post"
     post: Endpoint | None = None
+    # On EC2: "spot" or "on-demand", and since when it bills.
+    market: str | None = None
+    launched: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Roster:
     # How many GPUs the instance type has.
     gpus: int | None = None
     cluster_id: str | None = None
+    rates: Rates | None = None
 
     def member(self, name: str) -> Member:
         return next(node for node in self.nodes if node.name == name)

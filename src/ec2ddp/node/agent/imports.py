@@ -34,8 +34,8 @@ def warm_up(caller: Caller) -> None:
         scratch.ready(root, str)
     elif scratch.folder_of(root):
         entry.in_background("machine.scratch", root.path)
-    if not os.path.exists(f"{root.path}/warmed"):
-        write_text(f"{root.path}/warmed", "")
+    if not os.path.exists(root.warmed):
+        write_text(root.warmed, "")
         entry.in_background("agent.imports")
 
 

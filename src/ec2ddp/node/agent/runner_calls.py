@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
+import typing
 from typing import Dict, List
 
-from ec2ddp.core import entry
+from ec2ddp.core import entry, parallel
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.documents import read_cache
 from ec2ddp.core.paths import RunPaths
@@ -28,7 +30,7 @@ from ec2ddp.node.runs import records
 # What `probe` found, whose variables stay on this host, and the runners that await their attempts.
 _found: list[Interpreter] = []
 _waiting: dict[str, Wire] = {}
-CONNECT_WAIT_S = 3
+CONNECT_WAIT_S, SAVE_WAIT_S = 3, 900
 
 
 def probe(
@@ -92,6 +94,23 @@ def signal_ranks(paths: RunPaths, number: int) -> None:
     with contextlib.closing(dial_runner(paths, "signal")) as wire:
         wire.send(number)
         wire.reply(object)
+
+
+def stop_for_switch(caller: Caller, runs: list[str], patience_s: float) -> bool:
+    """Have those runs whose head this is end at a step that is saved. False if one trains on."""
+
+    def stop(paths: RunPaths) -> bool:
+        if not (locks.is_held(paths.lock) and (plan := PLAN.read(paths.plan))) or plan.node_rank:
+            return True
+        with contextlib.suppress(OSError, NodeError), contextlib.closing(
+            dial_runner(paths, "switch")
+        ) as wire:
+            typing.cast(socket.socket, wire.stream).settimeout(patience_s + SAVE_WAIT_S)
+            wire.send(patience_s)
+            return wire.reply(bool)
+        return not locks.is_held(paths.lock)
+
+    return all(parallel.each(stop, map(caller.root.run, runs)))
 
 
 def give_up_on(caller: Caller, run: str, node: str) -> None:

@@ -94,6 +94,10 @@ class Coordinator:
         del self._wires[node]
         self._reports.put((node, StepReport("lost")))
 
+    def switch(self, patience_s: float) -> bool:
+        """End the attempt with no step lost, if that can be done within this time."""
+        return bool((stop := self._wind_down) and stop.switch(patience_s))
+
     def start(self) -> None:
         for loop in (self._conduct, self._beat):
             threading.Thread(target=loop, daemon=True).start()

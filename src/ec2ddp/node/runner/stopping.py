@@ -63,15 +63,18 @@ class WindDown:
         self.leaving: list[int] = []
         # Whether the ranks stand still after a save of their last step.
         self.is_saved = self._is_over = False
+        # One is held to set `why`, and the other by whoever has the job save.
+        self._deciding, self._saving = threading.Lock(), threading.Lock()
 
     def left_s(self) -> float:
         return self._ends_at - time.monotonic()
 
     def add(self, node: str, report: StepReport) -> None:
-        is_first, names = not self.why, [peer.name for peer in self._plan.peers]
-        self._ends_at = min(self._ends_at, time.monotonic() + report.left_s)
-        if is_first or report.why == "user":
-            self.node, self.why = node, report.why
+        with self._deciding:
+            is_first, names = not self.why, [peer.name for peer in self._plan.peers]
+            self._ends_at = min(self._ends_at, time.monotonic() + report.left_s)
+            if is_first or report.why == "user":
+                self.node, self.why = node, report.why
         if report.why == "spot":
             self.leaving = sorted({*self.leaving, names.index(node)})
             with contextlib.suppress(OSError):
@@ -81,13 +84,39 @@ class WindDown:
         if is_first:
             threading.Thread(target=self._run, daemon=True).start()
 
+    def switch(self, patience_s: float) -> bool:
+        """End the attempt for a change of nodes, but only at a saved step. Returns whether it ends."""
+        began, saver = time.monotonic(), self._saver
+        if not self.why:
+            with self._saving:
+                is_saved = False
+                with contextlib.suppress(Ec2ddpError, OSError):
+                    if saver.can_be_asked:
+                        is_saved = saver.save_and_hold(
+                            patience_s, lambda: began + LONGEST_S - time.monotonic()
+                        )
+                    else:
+                        is_saved = saver.hold_at_own_checkpoint(
+                            LONGEST_S, lambda: not self.why and time.monotonic() < began + patience_s
+                        )
+                with self._deciding:
+                    if is_saved and not self.why:
+                        self.node, self.why, self.is_saved = self._plan.node, "market", True
+                        self._then()
+                        return True
+                with contextlib.suppress(Ec2ddpError, OSError):
+                    saver.release()
+        if self.why:  # It is ending already, and need not train on.
+            self._hurry.set()
+        return bool(self.why or self._is_over)
+
     def abandon(self) -> None:
         self._is_over = True
         self._hurry.set()
 
     def _run(self) -> None:
         try:
-            with contextlib.suppress(Ec2ddpError, OSError):
+            with self._saving, contextlib.suppress(Ec2ddpError, OSError):
                 self.is_saved = self._save() and (not self._train_on() or self._save())
                 if not (self.is_saved or self._is_over):
                     self._saver.hold(LEVEL_WAIT_S)

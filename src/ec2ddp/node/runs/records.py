@@ -55,8 +55,10 @@ def account(paths: RunPaths, change: Callable[[RunInfo], RunInfo]) -> None:
 
 
 def note_save(paths: RunPaths, count: int, saved_at: float) -> None:
-    is_new = count and saved_at != read_state(paths).get("saved_at")
-    anew = {"barren": 0, "unexplained": 0} if is_new else {}
+    state = read_state(paths)
+    anew: Document = {"barren": 0, "unexplained": 0} if count and saved_at != state.get("saved_at") else {}
+    if anew and saved_at > (launched_at := state.get("launched_at") or saved_at):
+        anew["save_gap_s"] = round(saved_at - max(launched_at, state.get("saved_at") or 0), 3)
     update_state(paths, saves=count, saved_at=saved_at if count else None, **anew)
 
 

@@ -48,11 +48,11 @@ class Bar:
         with contextlib.suppress(Ec2ddpError, OSError):
             self.pulse(0)
 
-    def stand(self, patience_s: float) -> bool:
+    def stand(self, patience_s: float, earliest: int = ANY_STEP) -> bool:
         """Have all ranks stand before one step. If none has come to the bar in this time, it stays set."""
         woken = self._ledger.keepers[0].probes.woken
         began = moved = time.monotonic()
-        self.pulse(ANY_STEP)
+        self.pulse(earliest)
         while self._steps and not (self.has_failed or self.has_lost_one):
             standing, now = (
                 [step for pulse in self._pulses for step in pulse.ranks.standing],
@@ -73,7 +73,7 @@ class Bar:
                 break
             lowest, highest = (
                 self.lowest_step,
-                max(at or steps + 1 for at, steps in zip(standing, self._steps)),
+                max(earliest, *(at or steps + 1 for at, steps in zip(standing, self._steps))),
             )
             if highest == self._step or not any(standing):
                 woken.wait(POLL_S + (now - began) / 10 if any(standing) else patience_s / 5)

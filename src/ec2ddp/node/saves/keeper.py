@@ -64,7 +64,7 @@ class Keeper:
     ) -> None:
         self._paths, self._plan, self._links, self._workload, self._note = paths, plan, links, workload, note
         self._places = places = Places(paths, plan)
-        self._scanner, self._steps = Scanner(places, plan), StepRecord(paths)
+        self._scanner, self._steps = Scanner(places, plan), StepRecord(paths, plan.job.steps)
         self.probes = Probes(paths, paths.site if places.is_users_folder else paths.work, self._record_steps)
         self.node_store = NodeStore(paths, plan, links, note)
         self._lock, self._older = threading.RLock(), OlderCheckpoints(paths.site, note)

@@ -42,6 +42,9 @@ class Pace(NamedTuple):
     offset: int | None
     total: int | None
     step_seconds: float | None
+    # When the last of its steps began, and whether it asks if a checkpoint is wanted.
+    began: float
+    can_save: bool
 
 
 class Ranks(NamedTuple):
@@ -235,15 +238,17 @@ class Probes:
         page = self._furthest()
         if not page or not (steps := int(page[at.STEPS])):
             return None
-        if (
-            page[at.HOLD] and 0 < page[at.ANSWERED] == steps - 1
-        ):  # It waits before that step, and may never take it.
+        # It waits before that step, and may never take it.
+        if page[at.HOLD] and (
+            page[at.ANSWERED] == steps - 1 if page[at.ANSWERED] else page[at.HOLD] == at.EXIT
+        ):
             steps -= 1
         # The first step holds the compiling and the warm-up.
         times = _Times(page, max(min(2, steps - 1), steps - MEAN_OF_STEPS, 1))
         each_s = round((times[len(times) - 1] - times[0]) / (len(times) - 1), 6) if len(times) > 1 else None
+        began = page[at.TIMES + steps % at.RING]
         offset = None if math.isnan(page[at.OFFSET]) else int(page[at.OFFSET])
-        return Pace(steps, offset, int(page[at.TOTAL]) or None, each_s)
+        return Pace(steps, offset, int(page[at.TOTAL]) or None, each_s, began, bool(page[at.CAN_SAVE]))
 
 
 class _Times:

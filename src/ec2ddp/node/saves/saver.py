@@ -165,6 +165,33 @@ class Saver:
                 return False
         return demand.is_saved
 
+    def hold_at_own_checkpoint(self, hold_s: float, is_wanted: Callable[[], bool]) -> bool:
+        """Let a job that cannot be asked take one step at a time, and hold it at the next that it saves."""
+        bar, seen, step, before = self._bar, self._seen, ANY_STEP, None
+        with self._lock:
+            try:
+                while is_wanted() and bar.is_usable and not self._halted.is_set():
+                    if bar.is_at_barrier:
+                        self._pass_barrier()
+                    if not bar.stand(BUSY_POLL_S, step):
+                        continue
+                    seen.look("step")
+                    new = seen.checkpoint(self._builder.last)
+                    files = [(file.name, file.entry) for file in new.files] if new else []
+                    # Only one that has come since the step before holds all of the work.
+                    if files and before not in (None, files) and bar.highest_step == step:
+                        self._demand.hold_s, count = hold_s, self._builder.last.count
+                        bar.ask(False, hold_s)
+                        return not self._save_at_step(0) and self._builder.last.count > count
+                    step, before = bar.highest_step + 1, files
+                return False
+            finally:
+                bar.lift()
+
+    @property
+    def can_be_asked(self) -> bool:
+        return self._bar.can_save
+
     def release(self) -> None:
         with self._lock:
             self._demand.cancel()

@@ -22,6 +22,9 @@ class SupervisorConfig:
     # Whether the hosts bill, and so must be let fall idle when nothing can be done.
     is_metered: bool = False
     when_done: str | None = None
+    # While the first nodes have yet to come, when to give up on them.
+    wait_until: int | None = None
+    worst_hourly_usd: float | None = None
 
 
 SUPERVISOR_CONFIG = Format(SupervisorConfig, "`ec2ddp up` writes it anew.")
@@ -41,6 +44,8 @@ class QueuePaths:
         self.changing = f"{folder}/changing.lock"
         # The deadline of which the webhook has been warned.
         self.warned = f"{folder}/warned.json"
+        # The latest change of market that the supervisor has chosen.
+        self.switch = f"{folder}/switch.json"
         # On an unattended cluster, the command that runs a supervisor which can replace nodes.
         self.program = f"{folder}/program.json"
         # The newest format of a run's state that it reads. The releases left no such file.

@@ -22,7 +22,7 @@ from ec2ddp.node.supervisor.replacement import Replacement
 from ec2ddp.node.supervisor.tickets import LIVE, Stage, Tickets
 
 MAX_FAILED_STARTS = 5
-RISK_EVERY_S = 10
+ASK_EVERY_S = 2
 # A run that ended longer ago than this was waiting for a person, and that time is not counted as lost.
 PAUSE_AFTER_S = 240
 
@@ -41,8 +41,12 @@ class Dispatcher:
         self.deadline: int | None = None
         # Whether a run waits for the end of one before it.
         self.is_following = False
-        # By run, when its head was last asked what is at risk, and its answer.
-        self._risks: dict[str, tuple[float, str | None]] = {}
+        # Each run that is going as a node last described it, and when that was.
+        self.going: dict[str, RunInfo] = {}
+        self._asked_at: dict[str, float] = {}
+        self._risks: dict[str, str | None] = {}
+        # Nodes that get an earlier deadline than the cluster's, to end their overlap with others.
+        self.leaving: Sequence[str] = ()
 
     def update(self, ticket: Ticket) -> None:
         """Find out what has become of a run that has its nodes."""
@@ -59,7 +63,7 @@ class Dispatcher:
                 and (run := client.call(going[0], run_calls.describe_run, ticket.id))
             ):
                 self._tickets.move(ticket, "taken", "taken", self._as_begun(ticket, run, {}))
-            return self._pass_on_risk(ticket, going[0])
+            return self._follow(ticket, going[0])
         absent = [name for name in names if self._replacement.is_absent(name)]
         if len(there) + len(absent) < len(names):
             return None
@@ -69,8 +73,14 @@ class Dispatcher:
         # A replacement may answer under a lost node's name before the others have given up on that node.
         begun_on = ticket.instances if ticket.is_begun else {}
         absent += [name for name in there if begun_on.get(name) not in (None, self._replacement.id_of(name))]
-        if not (run := lifecycle.of_ticket(ticket, [report for report in reports if report], absent)):
+        # With all of its nodes gone, what they last said is all that is known of its steps.
+        last = self.going.get(ticket.id) if ticket.is_begun else None
+        heard = replace(ticket, about=last) if last and last.attempts == ticket.about.attempts else ticket
+        if not (run := lifecycle.of_ticket(heard, [report for report in reports if report], absent)):
             return None
+        self.going.pop(ticket.id, None)
+        if run.cause == "deadline" and set(self.leaving) & set(ticket.instances.values()):
+            run = replace(run, cause="market")
         action = lifecycle.what_next(run)
         if action == "finish":
             self._notifier.announce(summary(run), ticket)
@@ -85,13 +95,15 @@ class Dispatcher:
             self._requeue(ticket, run, is_deadline=action == "await_deadline")
         return None
 
-    def _pass_on_risk(self, ticket: Ticket, head: str) -> None:
-        asked_at, told = self._risks.get(ticket.id, (0.0, None))
-        if time.monotonic() > asked_at + RISK_EVERY_S:
-            run = self._poll.client.call(head, run_calls.describe_run, ticket.id)
-            self._risks[ticket.id] = time.monotonic(), run.risk if run else None
-            if run and run.risk and run.risk != told:
-                self._notifier.announce(f"Run {run.id} is at risk: {run.risk}.", ticket)
+    def _follow(self, ticket: Ticket, head: str) -> None:
+        """Note how a run that is going stands, and pass on what is at risk."""
+        if time.monotonic() > self._asked_at.get(ticket.id, 0) + ASK_EVERY_S:
+            self._asked_at[ticket.id] = time.monotonic()
+            if (run := self._poll.client.call(head, run_calls.describe_run, ticket.id)) and run.active:
+                self.going[ticket.id] = run
+                if run.risk and run.risk != self._risks.get(run.id):
+                    self._notifier.announce(f"Run {run.id} is at risk: {run.risk}.", ticket)
+                self._risks[run.id] = run.risk
 
     def _requeue(self, ticket: Ticket, run: RunInfo, is_deadline: bool) -> None:
         """Make the next attempt due. It starts once its nodes are fit."""
@@ -212,6 +224,9 @@ class Dispatcher:
             client.each(run.node_names, lambda name: client.call(name, run_calls.stop_runs, [run.id]))
         elif gap:
             save = f"save {run.saves}" if run.saves else "the start"
+            if run.market_use:
+                save += f" with {' and '.join(f'{n} {market}' for market, n in run.market_use.nodes.items())}"
+                save += " nodes" if run.nodes > 1 else " node"
             self._notifier.announce(f"Run {run.id} has recovered, and goes on from {save}.", ticket)
         else:
             self._notifier.say(f"Run {run.id} started on {', '.join(run.node_names[:8])}")
@@ -235,6 +250,16 @@ class Dispatcher:
     def _fail(self, ticket: Ticket, reason: str, stage: Stage = "taken") -> None:
         if run := self._tickets.end(ticket, stage, "failed", reason):
             self._notifier.announce(summary(run), ticket)
+
+    def end_all(self, reason: str) -> None:
+        """Take every run out of the queue, as one that `resume` can start."""
+        ended = [
+            (one, self._tickets.end(one, stage, "interrupted", reason))
+            for stage in LIVE
+            for one in self._tickets.each(stage)
+        ]
+        for ticket, run in ended[:1]:
+            self._notifier.announce(summary(run or ticket.about), ticket)
 
     def has_secrets(self, ticket: Ticket) -> bool:
         return not ticket.secrets or ticket.group in self._secrets

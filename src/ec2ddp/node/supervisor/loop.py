@@ -15,6 +15,7 @@ from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import Document, read_cache, write_json
 from ec2ddp.core.paths import Root
 from ec2ddp.core.run import lifecycle
+from ec2ddp.core.run.forecast import Bounds
 from ec2ddp.core.run.queue import SupervisorStatus, Ticket
 from ec2ddp.errors import HostError, NodeError
 from ec2ddp.node.agent.limits import end_limits, power_off
@@ -24,8 +25,10 @@ from ec2ddp.node.supervisor import spare_queue
 from ec2ddp.node.supervisor.config import SUPERVISOR_CONFIG, Inbox, QueuePaths, SupervisorConfig
 from ec2ddp.node.supervisor.dispatch import Dispatcher
 from ec2ddp.node.supervisor.listener import close_listener
+from ec2ddp.node.supervisor.market_moves import MarketMoves
 from ec2ddp.node.supervisor.node_poll import NodePoll
-from ec2ddp.node.supervisor.replacement import CloudAccess, Replacement
+from ec2ddp.node.supervisor.replacement import CAPACITY_WAIT_S, CloudAccess, Replacement
+from ec2ddp.node.supervisor.schedule import Schedule
 from ec2ddp.node.supervisor.tickets import LIVE, Tickets
 
 _ENDINGS = {
@@ -49,6 +52,10 @@ class Supervisor:
         self._replacement = Replacement(provider, self._poll, self._notifier.say)
         self._dispatcher = Dispatcher(
             self._tickets, self._poll, self._replacement, self._notifier, inbox.secrets
+        )
+        self._schedule = Schedule(self._tickets, self._notifier)
+        self._moves = MarketMoves(
+            self._paths.switch, provider, self._poll, self._replacement, self._schedule, self._notifier.say
         )
         self._busy: IO[str] | None = None
         self._spare: tuple[str | None, list[str]] | None = None
@@ -78,13 +85,15 @@ class Supervisor:
     def _round(self) -> bool:
         """Look at the nodes and act once. Returns whether nothing can be done without a person."""
         self._busy = self._busy or locks.acquire(self._paths.busy, 1)
-        replacement, self._config = self._replacement, self._read_config()
+        replacement, moves = self._replacement, self._moves
+        was_at_work, self._config = replacement.is_at_work, self._read_config()
         self._poll.follow(self._config.roster)
         limits = read_cache(self._root.limits, Document) if self._config.is_metered else None
         self._dispatcher.deadline = (limits or {}).get("deadline")
         self._poll.look()
         taken = list(self._tickets.each("taken"))
-        replacement.observe([one for ticket in taken for one in ticket.doomed])
+        replacement.observe([*moves.leaving, *(one for ticket in taken for one in ticket.doomed)])
+        self._dispatcher.leaving = moves.leaving
         for ticket in taken:
             with contextlib.suppress(HostError):  # The next round will know more.
                 self._dispatcher.update(ticket)
@@ -97,20 +106,37 @@ class Supervisor:
         is_hit = any(
             unfit & set(ticket.about.node_names) and self._dispatcher.has_secrets(ticket) for ticket in taken
         )
-        replacement.update(not ended and (is_wanted or is_hit))
+        self._see_to_nodes(taken, not ended, is_wanted or is_hit, was_at_work)
         self._warn_of_deadline(taken)
         self._keep_spare()
         return self._publish(is_wanted, ended)
 
+    def _see_to_nodes(self, taken: list[Ticket], has_time: bool, are_needed: bool, was_at_work: bool) -> None:
+        """Replace nodes that are missing, and change the market of others, as the queue's forecast asks."""
+        config, moves, deadline = self._config, self._moves, self._dispatcher.deadline
+        bounds = Bounds(len(config.roster.nodes), deadline, config.worst_hourly_usd)
+        self._schedule.update(taken, self._dispatcher.going, bounds)
+        if config.wait_until and time.time() > config.wait_until:
+            has_time = False
+            if not was_at_work:  # Or else the config may be older than the nodes.
+                self._dispatcher.end_all("no nodes could be had in the time that it was to wait")
+        moves.update(deadline, has_time)
+        # The first wait ends just above, and the second when the move changes.
+        patience_s = math.inf if config.wait_until or moves.move == "wait" else CAPACITY_WAIT_S
+        are_needed = are_needed and has_time and not (moves.is_switching or moves.is_undecided)
+        self._replacement.update(are_needed, moves.markets, patience_s)
+
     def _publish(self, is_wanted: bool, ended: bool) -> bool:
         replacement, now = self._replacement, time.monotonic()
-        if is_active := replacement.is_at_work or any(
-            node_status.is_busy for node_status in self._poll.answers.values()
+        if (
+            is_active := replacement.is_at_work
+            or self._moves.is_at_work
+            or any(node_status.is_busy for node_status in self._poll.answers.values())
         ):
             self._worked_at = now
         silent = [node.name for node in self._poll.roster.nodes if self._replacement.is_absent(node.name)]
         trouble = [
-            *(f"{n} must be replaced" for n in replacement.unfit()),
+            *(f"{n} must be replaced" for n in replacement.unfit() if not self._moves.is_switching),
             *(f"{n} does not answer" for n in silent),
         ]
         note = (
@@ -124,6 +150,7 @@ class Supervisor:
         )
         if is_stuck and note and not self._inbox.latest.is_stuck:
             self._notifier.announce(f"The queue waits: {note}", next(iter(taken), None))
+        note = f"{note}. {self._moves.note}" if note and self._moves.note else note
         note = "the cluster has reached its deadline" if ended else note
         if not self._inbox.poked.is_set():
             self._inbox.latest = SupervisorStatus(note, is_stuck, sorted(replacement.doomed), silent, [])
@@ -173,7 +200,12 @@ class Supervisor:
     def _is_done(self) -> bool:
         holds = glob.glob(f"{glob.escape(self._paths.holds)}/*")
         discard(*(path for path in holds if not locks.is_held(path)))
-        if self._tickets or self._replacement.is_at_work or any(map(os.path.exists, holds)):
+        if (
+            self._tickets
+            or self._replacement.is_at_work
+            or self._moves.is_at_work
+            or any(map(os.path.exists, holds))
+        ):
             self._wanted_at = time.monotonic()
             return False
         if not self._config.when_done:

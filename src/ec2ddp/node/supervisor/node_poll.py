@@ -31,12 +31,15 @@ class NodeStatus(NamedTuple):
     # Whether it has a run, or one that is not all in the store yet.
     is_busy: bool
     has_notice: bool
+    # On EC2, when it first answered.
+    joined: float | None = None
 
 
 def node_status(caller: Caller) -> NodeStatus:
     root = caller.root
     locks = set(guard.active_runs(root.path)) - {QueuePaths(root).busy}
-    return NodeStatus(records.going(root), bool(locks), os.path.exists(guard.NOTICE_FILE))
+    joined = os.path.getmtime(root.warmed) if os.path.exists(root.warmed) else None
+    return NodeStatus(records.going(root), bool(locks), os.path.exists(guard.NOTICE_FILE), joined)
 
 
 class NodePoll:

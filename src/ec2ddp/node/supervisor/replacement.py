@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from concurrent.futures import Future
-from typing import Callable, Protocol, Sequence
+from dataclasses import dataclass
+from typing import Callable, Literal, NamedTuple, Protocol, Sequence
 
 from ec2ddp.core import parallel
 from ec2ddp.core.rpc.server import explain
@@ -17,6 +18,35 @@ from ec2ddp.node.supervisor.node_poll import NodePoll
 SUSPECT_AFTER_S = ASK_EVERY_S = 1
 # A run does not wait longer than this to hear a node's word, even if nobody can say that it is gone.
 ABSENT_AFTER_S = 10
+CAPACITY_WAIT_S = 24 * 3600
+
+
+class Replenish(NamedTuple):
+    """An order to make the nodes complete."""
+
+    doomed: list[str]
+    # To try in turn. With none, any that the cluster may use.
+    markets: tuple[str, ...] = ()
+    patience_s: float = CAPACITY_WAIT_S
+
+
+@dataclass(frozen=True)
+class Switch:
+    """An order to give up healthy nodes, for as many of another `market`, or with None for no others."""
+
+    # The ids of all nodes, and of those that are to go.
+    current: list[str]
+    leaving: list[str]
+    market: str | None
+    # How long a run gets to come to a save, and how long old and new nodes may bill together.
+    patience_s: float
+    overlap_s: float
+    is_done: bool = False
+    is_repeated: bool = False
+
+
+# It is "refused" where nothing was launched, and "declined" where a run could not be saved in time.
+Switched = Literal["done", "refused", "declined"]
 
 
 class CloudAccess(Protocol):
@@ -25,8 +55,10 @@ class CloudAccess(Protocol):
     def alive(self) -> list[str]:
         """The ids of the cluster's instances."""
 
-    def replace(self, doomed: list[str], say: Callable[[str], None], unwanted: threading.Event) -> float:
+    def replace(self, order: Replenish, say: Callable[[str], None], unwanted: threading.Event) -> float:
         """Make the nodes complete, and write a new config. Returns when the new ones answered."""
+
+    def switch(self, order: Switch, doomed: list[str], say: Callable[[str], None]) -> Switched: ...
 
     def wind_up(self, how: str) -> None: ...
 
@@ -35,6 +67,7 @@ class Replacement:
     def __init__(self, provider: CloudAccess | None, poll: NodePoll, say: Callable[[str], None]) -> None:
         self._provider, self._poll, self._say = provider, poll, say
         self._work: Future[float] | None = None
+        self._markets: tuple[str, ...] = ()
         self._suspects: set[str] = set()
         self._question: Future[list[str]] | None = None
         self._unwanted, self._asked = threading.Event(), 0.0
@@ -83,8 +116,15 @@ class Replacement:
             self.noticed = now
         return None
 
-    def update(self, is_needed: bool) -> None:
-        if self._work and not is_needed:
+    def give_up(self, healthy: Sequence[str]) -> None:
+        self.noticed = self.noticed if self.unfit() else time.time()
+        self.doomed.update(healthy)
+
+    def update(
+        self, is_needed: bool, markets: tuple[str, ...] = (), patience_s: float = CAPACITY_WAIT_S
+    ) -> None:
+        """Begin, end or cancel a replacement. One that tries other `markets` than these makes way."""
+        if self._work and (not is_needed or markets != self._markets):
             self._unwanted.set()
         if self._work and self._work.done():
             work, self._work, self.note = self._work, None, None
@@ -92,12 +132,13 @@ class Replacement:
                 self.ready = work.result()
             except Exception as error:
                 self.has_failed = not self._unwanted.is_set()
-                self._report(explain(error))
+                if self.has_failed or not is_needed:
+                    self._report(explain(error))
         elif self._provider and is_needed and self.unfit() and not (self._work or self.has_failed):
-            self._unwanted = threading.Event()
+            self._unwanted, self._markets = threading.Event(), markets
             self._report(f"Replacing {', '.join(self.unfit())}")
-            doomed = sorted(self.doomed)
-            self._work = parallel.background(self._provider.replace, doomed, self._report, self._unwanted)
+            order = Replenish(sorted(self.doomed), markets, patience_s)
+            self._work = parallel.background(self._provider.replace, order, self._report, self._unwanted)
 
     def wind_up(self, how: str) -> bool:
         """Stop or remove the cluster. False if the guards must do it."""

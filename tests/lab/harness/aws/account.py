@@ -1,6 +1,7 @@
 """The state of the one AWS account, and the controls that tests have over it."""
 
 import copy
+import datetime
 import fnmatch
 import ipaddress
 import itertools
@@ -134,6 +135,13 @@ class Account:
             "Tenancy": tenancy,
             "PlacementGroupArn": group and f"arn:aws:ec2:{zone[:-1]}:{ACCOUNT_ID}:placement-group/{group}",
         }
+        return name
+
+    def add_capacity_block(self, instance_type, zone, count, starts_in_s, lasts_s):
+        name = self.add_reservation(instance_type, zone, count)
+        start = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(seconds=starts_in_s)
+        dates = {"StartDate": start, "EndDate": start + datetime.timedelta(seconds=lasts_s)}
+        self.regions[zone[:-1]].reservations[name] |= {"ReservationType": "capacity-block", **dates}
         return name
 
     def remove_default_vpc(self, region_name):

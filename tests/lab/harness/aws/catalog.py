@@ -1,6 +1,7 @@
 """What AWS sells: images, instance types and spot capacity."""
 
 import hashlib
+import time
 
 from tests.lab.harness.aws.actions import action, filtered, named
 from tests.lab.harness.aws.backend import INSTANCE_TYPE_OFFERINGS, INSTANCE_TYPES
@@ -147,10 +148,16 @@ def describe_spot_price_history(region, params):
     return {"SpotPriceHistory": filtered(history, params, paths)}
 
 
+def is_scheduled(reservation):
+    return "StartDate" in reservation and reservation["StartDate"].timestamp() > time.time()
+
+
 @action
 def describe_capacity_reservations(region, params):
     ids = params.get("CapacityReservationIds")
     found = named(region.reservations.values(), "cr", "CapacityReservationId", ids)
     found = [entry | {"AvailableInstanceCount": region.free_places(entry)} for entry in found]
+    ahead = {"State": "scheduled", "AvailableInstanceCount": 0}
+    found = [entry | ahead if is_scheduled(entry) else entry for entry in found]
     paths = {"availability-zone": "AvailabilityZone", "instance-type": "InstanceType", "state": "State"}
     return {"CapacityReservations": filtered(found, params, paths)}

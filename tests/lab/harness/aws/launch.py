@@ -3,7 +3,7 @@
 import base64
 
 from tests.lab.harness.aws.actions import action, find, tags_for
-from tests.lab.harness.aws.catalog import TYPES, images, locations
+from tests.lab.harness.aws.catalog import TYPES, images, is_scheduled, locations
 from tests.lab.harness.aws.firewall import update_firewalls
 from tests.lab.harness.aws.groups import references
 from tests.lab.harness.aws.instance import Instance
@@ -146,8 +146,9 @@ def reservation_target(region, params, instance_type, zone):
     matches = (found["InstanceType"], found["AvailabilityZone"]) == (instance_type, zone)
     matches &= found["Tenancy"] == placement.get("Tenancy", "default")
     matches &= not group or group == placement.get("GroupName")
+    matches &= market(params) == ("capacity-block" if found["ReservationType"] == "capacity-block" else None)
     require(
-        matches and market(params) != "spot", VALUE, "The request does not match the Capacity Reservation."
+        matches and not is_scheduled(found), VALUE, "The request does not match the Capacity Reservation."
     )
     return found["CapacityReservationId"]
 

@@ -35,6 +35,7 @@ def check_room(region, wanted):
     for facts in everything:
         used[quota_code(facts)] += vcpus(facts["InstanceType"])
         placed[pool(facts)] += 1
+        placed[pool(facts), facts["InstanceLifecycle"]] += 1
     for facts in wanted:
         limit = quota(account, quota_code(facts), region.name)
         code = "MaxSpotInstanceCountExceeded" if facts["InstanceLifecycle"] == "spot" else "VcpuLimitExceeded"
@@ -45,14 +46,13 @@ def check_room(region, wanted):
             require(fits, "ReservationCapacityExceeded", "The reservation does not have enough capacity.")
             continue
         name, zone = pool(facts)
-        stocks = (
-            account.capacity.get((name, where))
-            for where in (zone, region.name, "*")
-            if (name, where) in account.capacity
-        )
-        stock = next(stocks, None)
         message = f"We currently do not have sufficient {name} capacity in the zone you requested ({zone})."
-        require(stock is None or placed[name, zone] <= stock, "InsufficientInstanceCapacity", message)
+        counted = [((), placed[name, zone])]
+        counted += [(("spot",), placed[(name, zone), "spot"])] if facts["InstanceLifecycle"] == "spot" else []
+        for market, running in counted:
+            keys = [(name, where, *market) for where in (zone, region.name, "*")]
+            stock = next((account.capacity[key] for key in keys if key in account.capacity), None)
+            require(stock is None or running <= stock, "InsufficientInstanceCapacity", message)
 
 
 def pool(facts):

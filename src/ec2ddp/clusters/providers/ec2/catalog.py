@@ -13,6 +13,8 @@ from ec2ddp.model.gpus import GpuType
 from ec2ddp.model.presets import ImageFamily
 
 MAX_TYPES_IN_A_CALL = 100
+# AWS starts terminating 30 minutes before a Capacity Block ends, and the last save needs some more.
+BLOCK_ENDS_EARLY_S = 35 * 60
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,28 @@ def get_reservation(aws: Aws, reservation_id: str) -> Any:
     with tolerating("InvalidCapacityReservationId.NotFound", "InvalidCapacityReservationId.Malformed"):
         arguments = {"CapacityReservationIds": [reservation_id]}
         for found in aws.listed("describe_capacity_reservations", "CapacityReservations", None, **arguments):
-            if found["State"] != "active":
+            is_ahead = is_block(found) and found["State"] in ("scheduled", "payment-pending")
+            if found["State"] != "active" and not is_ahead:
                 raise UsageError(
                     f"Reservation {reservation_id} is {found['State']}. Only an active one can be used."
                 )
             return found
     raise UsageError(f"There is no reservation {reservation_id} in {aws.region}. Check its id and --region.")
+
+
+def is_block(reservation: Any) -> bool:
+    return bool(reservation) and reservation.get("ReservationType") == "capacity-block"
+
+
+def block_start(reservation: Any) -> int | None:
+    """Return when a Capacity Block starts, unless it has."""
+    return (
+        int(reservation["StartDate"].timestamp())
+        if reservation and reservation["State"] != "active"
+        else None
+    )
+
+
+def block_end(reservation: Any) -> int | None:
+    """Return when the nodes of a Capacity Block must have stored their work."""
+    return int(reservation["EndDate"].timestamp()) - BLOCK_ENDS_EARLY_S if is_block(reservation) else None

@@ -1,8 +1,9 @@
 """Carrying a proposal out, and undoing it when that fails."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ec2ddp import state
@@ -21,7 +22,7 @@ from ec2ddp.clusters.providers.ec2 import (
     teardown,
 )
 from ec2ddp.clusters.providers.ec2.aws import Aws, explained
-from ec2ddp.clusters.providers.ec2.instances import Launch, NoRoomError, OverQuotaError
+from ec2ddp.clusters.providers.ec2.instances import Launch, NoRoomError, OverQuotaError, titled
 from ec2ddp.clusters.providers.ec2.inventory import Instance, find_instances, find_key_pairs
 from ec2ddp.clusters.providers.ec2.limits import with_deadline
 from ec2ddp.clusters.providers.ec2.listing import as_cluster
@@ -41,7 +42,10 @@ from ec2ddp.runs.storing import equip, store_at
 
 
 class Ec2Change:
-    def __init__(self, aws: Aws, label: Label, proposal: Proposal, console: Console) -> None:
+    def __init__(
+        self, aws: Aws, label: Label, proposal: Proposal, markets: Sequence[str], console: Console
+    ) -> None:
+        self._markets = markets
         self._aws, self._label, self._proposal, self._console = aws, label, proposal, console
         self._before = proposal.inventory.record
         self._record = proposal.options[0].record
@@ -84,7 +88,12 @@ class Ec2Change:
                 session, guests.listed(p.inventory.group(network.door_group_name(self._label)))
             )
             if session.cluster.store:  # Now, while an image that cannot use it can still be undone.
-                equip(session, store_at(session), session.cluster.nodes, self._console)
+                equip(
+                    session,
+                    store_at(session),
+                    [] if self._record.wait_until else session.cluster.nodes,
+                    self._console,
+                )
             if self._record.unattended:
                 equip_bastion.equip_door(session, self._aws, str(self._key_pair_id), self._console)
             if p.inventory.alive:
@@ -115,6 +124,8 @@ class Ec2Change:
         if p.missing_ranks:
             self._launch_nodes(groups)
         elif p.bastion_image:
+            if self._record.wait_until and self._record.placement_group:  # The supervisor may not make one.
+                network.ensure_placement_group(aws, self._label, self._record.user_tags)
             self._launch_bastion(groups)
         kept = [instance for instance in p.inventory.alive if instance not in p.to_remove]
         found = self._wait_for_hosts(
@@ -179,7 +190,7 @@ class Ec2Change:
         return [ensure(label.resource_name), ensure(network.door_group_name(label))]
 
     def _launch_nodes(self, groups: list[str]) -> None:
-        """Try each type in each zone, until one takes all of the nodes."""
+        """Try each type in each zone, market by market, until one takes all of the nodes."""
         p, tried = self._proposal, []
         # A command that was killed may have launched where the record says, so that place comes first.
         last = (self._before.instance_type, self._before.subnet) if self._before else None
@@ -187,8 +198,8 @@ class Ec2Change:
         places.sort(key=lambda place: (place[0].record.instance_type, place[1].id) != last)
         over_quota: dict[str, OverQuotaError] = {}
         has_group = False
-        for option, subnet in places:
-            name = option.record.instance_type
+        for market, (option, subnet) in itertools.product(self._markets, places):
+            name = titled(option.record, option.record.instance_type, market)
             if name in over_quota:
                 continue
             self._write(replace(option.record, subnet=subnet.id))
@@ -198,7 +209,10 @@ class Ec2Change:
             self._console.say(f"Launching {len(p.missing_ranks)} x {name} in {subnet.zone}")
             try:
                 assert option.image
-                self._run(Launch(self._record, option.image, p.missing_ranks, p.reservation), groups[:1])
+                self._run(
+                    Launch(self._record, option.image, p.missing_ranks, p.reservation, market=market),
+                    groups[:1],
+                )
             except OverQuotaError as error:
                 over_quota[name] = error
             except NoRoomError as error:
@@ -270,7 +284,17 @@ class Ec2Change:
         )
         assert self._before
         banked = meter.metered(self._record, found, time.time())
-        kept = ("nodes", "ttl_s", "idle_s", "budget", "expires", "deadline", "when_done")
+        kept = (
+            "nodes",
+            "ttl_s",
+            "idle_s",
+            "budget",
+            "expires",
+            "deadline",
+            "when_done",
+            "fallback",
+            "wait_until",
+        )
         earlier = {name: getattr(self._before, name) for name in kept}
         self._write(replace(banked, **earlier, launches=self._record.launches + 1))
         cluster_file.cluster_file(self._label.name).unlink(missing_ok=True)

@@ -12,12 +12,13 @@ from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 from ec2ddp.clusters.providers.ec2 import quotas
 from ec2ddp.clusters.providers.ec2.account import node_profile
 from ec2ddp.clusters.providers.ec2.aws import Aws, code, eventually, once_visible
-from ec2ddp.clusters.providers.ec2.catalog import Image
+from ec2ddp.clusters.providers.ec2.catalog import Image, is_block
 from ec2ddp.clusters.providers.ec2.guards import user_data
 from ec2ddp.clusters.providers.ec2.inventory import Instance, as_instance, describe_instances, find_instances
 from ec2ddp.clusters.providers.ec2.record import HOSTS, MAX_TAG_VALUE, Label, Record, pack_ranks
 from ec2ddp.clusters.providers.ec2.roles import DOOR_TAG, SUPERVISOR_PROFILE
 from ec2ddp.console import Console
+from ec2ddp.core.run.markets import SPOT
 from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import Ec2ddpError, NoCapacityError, TryLaterError
 from ec2ddp.model.cluster import BASTION
@@ -61,6 +62,12 @@ class Launch:
     # For the supervisor's own: its bastion's ARN, and the public key with which it logs in.
     door: str | None = None
     inner_key: str | None = None
+    # Where that is not the record's first.
+    market: str | None = None
+
+    @property
+    def is_spot(self) -> bool:
+        return self.ranks is not None and (self.market or self.record.markets[0]) == SPOT
 
     @property
     def hosts(self) -> str:
@@ -72,9 +79,14 @@ class Launch:
         return packed
 
 
+def titled(record: Record, instance_type: str, market: str) -> str:
+    """Name a type, with its market where the cluster has two."""
+    return f"{market} {instance_type}" if record.fallback else instance_type
+
+
 def run_request(label: Label, launch: Launch, groups: list[str], token: str) -> dict[str, Any]:
     record, is_node = launch.record, launch.ranks is not None
-    spot = is_node and record.spot
+    spot = launch.is_spot
     instance_type = record.instance_type if is_node else str(record.bastion_type)
     disk = {
         "VolumeSize": record.disk if is_node else record.bastion_disk,
@@ -107,8 +119,10 @@ def run_request(label: Label, launch: Launch, groups: list[str], token: str) -> 
     if spot:  # These always end when they power off.
         options = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
         request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": options}
-    else:
-        request["InstanceInitiatedShutdownBehavior"] = record.on_deadline
+    else:  # A node that stands in for spot ends like one, for the store has its work.
+        request["InstanceInitiatedShutdownBehavior"] = (
+            "terminate" if is_node and record.spot else record.on_deadline
+        )
     if record.unattended and not is_node:
         request["IamInstanceProfile"] = {"Name": SUPERVISOR_PROFILE}
     return request | (_node_options(label, launch) if is_node else {})
@@ -149,7 +163,7 @@ def _node_options(label: Label, launch: Launch) -> dict[str, Any]:
         options["Placement"] = {"GroupName": group.partition("/")[2]}
     if reserved.get("Tenancy", "default") != "default":
         options.setdefault("Placement", {})["Tenancy"] = reserved["Tenancy"]
-    if reserved.get("ReservationType") == "capacity-block":
+    if is_block(reserved):
         options["InstanceMarketOptions"] = {"MarketType": "capacity-block"}
     return options
 
@@ -170,7 +184,7 @@ def run(aws: Aws, label: Label, launch: Launch, groups: list[str], key_pair_id: 
 
     for generation in range(5):
         seed = (key_pair_id, record.launches, generation, launch.hosts, record.instance_type, record.subnet)
-        token = hashlib.sha256(repr(seed).encode()).hexdigest()
+        token = hashlib.sha256(repr((*seed, launch.is_spot)).encode()).hexdigest()
         request = run_request(label, launch, groups, token)
         try:
             reply = eventually(lambda request=request: client.run_instances(**request), may_pass)  # type: ignore[misc]

@@ -10,6 +10,7 @@ from typing import Any
 from ec2ddp.clusters.providers.ec2.aws import Aws
 from ec2ddp.clusters.providers.ec2.record import HOSTS, Label, Record, read_record, tags_of, unpack_ranks
 from ec2ddp.core import parallel
+from ec2ddp.core.run.markets import ON_DEMAND, SPOT
 from ec2ddp.model.cluster import BASTION, Host, node_name
 
 ROOT = "~/ec2ddp"
@@ -52,6 +53,8 @@ def as_instance(described: Mapping[str, Any], hosts: str | None = None) -> Insta
         described["InstanceId"],
         described["InstanceType"],
         described.get("PublicIpAddress"),
+        SPOT if described.get("InstanceLifecycle") == "spot" else ON_DEMAND,
+        described["LaunchTime"].timestamp(),
     )
     when = re.search(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", described.get("StateTransitionReason", ""))
     primary = [

@@ -1,11 +1,12 @@
 """The key pair. Its name is unique in a region, so importing it also claims the cluster's name."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from ec2ddp.clusters.providers.ec2.aws import Aws, eventually, once_visible, tolerating
 from ec2ddp.clusters.providers.ec2.inventory import find_key_pairs
-from ec2ddp.clusters.providers.ec2.record import Label, Record, as_tags
+from ec2ddp.clusters.providers.ec2.record import BEGUN, Label, Record, as_tags
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.remote.keys import private_key, public_half
 
@@ -47,3 +48,10 @@ def write_record(aws: Aws, key_pair_id: str, record: Record, before: Record | No
 
 def delete(aws: Aws, key_pair: Mapping[str, Any]) -> None:
     aws.ec2.delete_key_pair(KeyName=key_pair["KeyName"])
+
+
+def write_begun(aws: Aws, key_pair_id: str, record: Record, dry_run: bool = False) -> None:
+    """Note the limits that count from the first nodes' launch. A supervisor may not write the others."""
+    tags = as_tags({BEGUN: json.dumps([record.expires, record.deadline])})
+    with tolerating("DryRunOperation"):
+        eventually(lambda: aws.ec2.create_tags(Resources=[key_pair_id], Tags=tags, DryRun=dry_run))

@@ -1,11 +1,12 @@
 """Working out when a cluster's time to live and its budget end, and putting that to the user."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory
-from ec2ddp.clusters.providers.ec2.meter import SHUTDOWN_S, full_rate, is_bound, metered, spent
+from ec2ddp.clusters.providers.ec2.meter import SHUTDOWN_S, bastion_rate, full_rate, is_bound, metered, spent
 from ec2ddp.clusters.providers.ec2.record import Record
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.model import cost
@@ -22,9 +23,10 @@ class BudgetSpentError(Ec2ddpError):
 
 
 def with_deadline(record: Record, now: float) -> Record:
-    """Set the deadline to the end of the time to live or of the budget, whichever is earlier."""
+    """Set the deadline to the end of the time to live, the budget or a Capacity Block, whichever is first."""
+    latest = _earliest(record.expires, record.block_ends)
     if record.budget is None:
-        return replace(record, deadline=record.expires)
+        return replace(record, deadline=latest)
     rate = full_rate(record, worst_case=True)
     if rate is None or record.spent is None:
         raise UsageError(
@@ -37,8 +39,34 @@ def with_deadline(record: Record, now: float) -> Record:
             f"The budget of {format_usd(record.budget)}, with {format_usd(record.spent)} spent, leaves under "
             f"3 minutes at {format_usd(rate)}/h. Give a larger --budget."
         )
-    end = int(now + min(left_s, 10 * MAX_DURATION_S))
-    return replace(record, deadline=min(end, record.expires or end))
+    if record.fallback and record.unattended:  # Without this, nodes could never overlap to go back to spot.
+        left_s -= min(2 * OVERLAP_S, left_s / 5)
+    return replace(record, deadline=_earliest(int(now + min(left_s, 10 * MAX_DURATION_S)), latest))
+
+
+def _earliest(*times: int | None) -> int | None:
+    return min(filter(None, times), default=None)
+
+
+def _counting_from(record: Record, start: float, spent_then: float | None) -> Record:
+    """Return the record with the limits that it would have if its nodes began at `start`."""
+    expires = int(start + record.ttl_s) if record.ttl_s else None
+    return replace(
+        with_deadline(replace(record, expires=expires, spent=spent_then), start), spent=record.spent
+    )
+
+
+def awaiting_nodes(record: Record, until: int) -> Record:
+    """Return the record of a bastion that waits alone. Its limits allow for nodes that come last."""
+    waiting_usd = cost.times(bastion_rate(record), (until - time.time()) / 3600)
+    return replace(_counting_from(record, until, cost.total([record.spent, waiting_usd])), wait_until=until)
+
+
+def once_begun(record: Record, instances: Sequence[Instance]) -> Record:
+    """Return a waiting cluster's record for nodes that come now. No limit of it gets later."""
+    own = _counting_from(record, now := time.time(), spent(record, instances, now))
+    expires, deadline = _earliest(record.expires, own.expires), _earliest(record.deadline, own.deadline)
+    return replace(record, expires=expires, deadline=deadline, wait_until=0)
 
 
 def with_limits(record: Record, spec: ClusterSpec, inventory: Inventory) -> Record:
@@ -59,17 +87,21 @@ def with_limits(record: Record, spec: ClusterSpec, inventory: Inventory) -> Reco
         idle_s=parse_limit(spec.idle, "idle") if spec.idle else before.idle_s,
         budget=spec.budget or before.budget,
         replacements=0,
+        wait_until=before.wait_until and 0,
     )
     if record.spent is None and spec.price:  # The budget then counts from now.
         record = replace(record, spent=0.0)
     billing = banked.metered_nodes + banked.metered_bastions
     # Replacing lost nodes renews nothing, even if no host is left.
-    starts_anew = not billing and (bool(inventory.alive) or not before.launches)
+    starts_anew = bool(before.wait_until) or (not billing and (bool(inventory.alive) or not before.launches))
     renewed = record.ttl_s != before.ttl_s or starts_anew or (before.deadline or now + 1) <= now
     if renewed:
         record = replace(record, expires=int(now + record.ttl_s) if record.ttl_s else None)
     same_rate = full_rate(record, worst_case=True) == full_rate(before, worst_case=True)
-    if not renewed and same_rate and record.budget == before.budget:
+    same_terms = all(
+        getattr(record, name) == getattr(before, name) for name in ("budget", "fallback", "block_ends")
+    )
+    if not renewed and same_rate and same_terms:
         return record
     try:
         return with_deadline(record, now)
@@ -83,13 +115,24 @@ def with_limits(record: Record, spec: ClusterSpec, inventory: Inventory) -> Reco
 def extended(before: Record, instances: Sequence[Instance], seconds: int, budget: float | None) -> Record:
     if not before.deadline:
         raise Ec2ddpError("This cluster has no deadline. `ec2ddp up --ttl DURATION` gives it one.")
+    if before.wait_until:
+        raise Ec2ddpError(
+            "The cluster still waits for its nodes. Its limits count from their launch: extend it then."
+        )
     now = time.time()
     wanted, banked = int(max(before.deadline, now) + seconds), metered(before, instances, now)
     record = with_deadline(replace(banked, expires=wanted, budget=budget or before.budget), now)
+    if record.block_ends and record.block_ends < wanted:
+        raise Ec2ddpError(
+            f"The nodes must leave their Capacity Block by {format_time(record.block_ends)}. "
+            "Extend that in AWS first."
+        )
     if (deadline := record.deadline or wanted) < wanted:
+        lacking_usd = (full_rate(record, worst_case=True) or 0) * (wanted - deadline + 2 * OVERLAP_S) / 3600
         raise Ec2ddpError(
             f"The budget of {format_usd(record.budget)} allows "
-            f"{format_duration(deadline - before.deadline)} more. Raise it with --budget."
+            f"{format_duration(deadline - before.deadline)} more. "
+            f"Raise it with --budget {math.ceil((record.budget or 0) + lacking_usd)}."
         )
     return record
 
@@ -100,6 +143,8 @@ def describe_limits(record: Record, now: float) -> list[str]:
     priced = "Price: unknown; `ec2ddp cost` shows which part"
     if rate and price:
         priced = f"Price: {format_usd(rate)}/h (node price: {price.source}, {price.date})"
+    if record.fallback:
+        priced += f"\nThat is on spot. With all nodes on-demand, an hour is {format_usd(ceiling)}"
     limits = []
     if record.deadline:
         limits.append(f"at {format_time(record.deadline)} (in {format_duration(record.deadline - now)})")
@@ -128,11 +173,25 @@ def describe_limits(record: Record, now: float) -> list[str]:
         worst += (
             f"{', then' if record.deadline else '. Once stopped,'} {charge} for the disks until `ec2ddp down`"
         )
-    return [priced, ending, worst]
+    return [*priced.splitlines(), ending, worst]
+
+
+def describe_wait(record: Record) -> list[str]:
+    until = record.wait_until or 0
+    usd = format_usd(cost.times(bastion_rate(record), (until - time.time()) / 3600))
+    ends = f", and all ends by {format_time(record.deadline)}" if record.deadline else ""
+    return [
+        f"If there are no nodes now, the bastion waits for them until {format_time(until)}, for up to {usd}",
+        f"The limits then count from their launch{ends}",
+    ]
 
 
 def is_within_budget(
-    record: Record, instances: Sequence[Instance], nodes: Sequence[str], extra: Sequence[str]
+    record: Record,
+    instances: Sequence[Instance],
+    nodes: Sequence[str],
+    extra: Sequence[str],
+    overlap_s: float = OVERLAP_S,
 ) -> bool:
     """Say whether the budget covers `nodes` of these types until the deadline, and `extra` for a while."""
     if record.budget is None or not record.deadline:
@@ -142,11 +201,11 @@ def is_within_budget(
         machines = [replace(one.node, price=one.node_ceiling) for one in map(record.as_type, types)]
         return cost.hourly_usd(line for machine in machines for line in cost.itemise(machine, 1, None))
 
-    rate = cost.total([ceiling(nodes), cost.hourly_usd(cost.itemise(record.node, 0, record.bastion))])
+    rate = cost.total([ceiling(nodes), bastion_rate(record)])
     if not extra and rate is not None and rate <= (full_rate(record, worst_case=True) or 0) + 1e-9:
         return True  # That is what the deadline was set by.
     now = time.time()
     ahead = cost.times(rate, (record.deadline - now + SHUTDOWN_S) / 3600)
-    overlap = cost.times(ceiling(extra), (OVERLAP_S + SHUTDOWN_S) / 3600)
+    overlap = cost.times(ceiling(extra), (overlap_s + SHUTDOWN_S) / 3600)
     most = cost.total([spent(record, instances, now), ahead, overlap])
     return most is not None and most <= record.budget

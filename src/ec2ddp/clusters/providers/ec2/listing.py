@@ -11,6 +11,7 @@ from ec2ddp.clusters.providers.ec2.inventory import ROOT, Instance, as_instance,
 from ec2ddp.clusters.providers.ec2.record import CLUSTER, OWNER, Label, Record, read_record, tags_of
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
+from ec2ddp.core.run.markets import ON_DEMAND
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.model import cost
 from ec2ddp.model.cluster import BASTION, Cluster, Host, node_name
@@ -24,7 +25,9 @@ def as_cluster(label: Label, region: str, record: Record | None, instances: Sequ
         [*([BASTION] if record.bastion_type else []), *map(node_name, range(record.nodes))] if record else []
     )
     names = sorted({*expected, *alive} or [node_name(0)], key=lambda name: (name != BASTION, len(name), name))
-    hosts = tuple(alive.get(name) or Host(name, "", ROOT, "missing") for name in names)
+    # Runs that are queued meanwhile note their nodes' type.
+    kind = record.instance_type if record and record.wait_until else None
+    hosts = tuple(alive.get(name) or Host(name, "", ROOT, "missing", None, kind) for name in names)
     cluster = Cluster(
         label.name, "ec2", hosts, region, label.owner, "ubuntu", hourly_usd=None, spent_usd=None
     )
@@ -35,7 +38,7 @@ def as_cluster(label: Label, region: str, record: Record | None, instances: Sequ
         user=record.ssh_user,
         spot=record.spot,
         store=record.store,
-        ephemeral=record.spot or record.on_deadline == "terminate",
+        ephemeral=record.spot or record.on_deadline == "terminate" or bool(record.block_ends),
         gpus=record.gpus,
         unattended=record.unattended,
         when_done=record.when_done,
@@ -44,6 +47,10 @@ def as_cluster(label: Label, region: str, record: Record | None, instances: Sequ
         tags=record.user_tags,
         efas=record.efas * record.efa,
         gbit_per_s=record.gbit_per_s,
+        fallback=ON_DEMAND if record.fallback else None,
+        rates=meter.rates(record) if record.fallback else None,
+        worst_hourly_usd=meter.full_rate(record, worst_case=True),
+        wait_until=record.wait_until or None,
         deadline=record.deadline,
         idle_s=record.idle_s,
         budget_usd=record.budget,

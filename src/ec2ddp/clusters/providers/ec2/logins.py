@@ -30,7 +30,7 @@ REPORT_EVERY_S = 30
 def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
     """Wait until every host takes the key. Early in its boot, one refuses connections and then the key."""
     cluster, started = session.cluster, time.monotonic()
-    waiting, abandoned = {host.name for host in cluster.hosts}, threading.Event()
+    waiting, abandoned = {host.name for host in cluster.present}, threading.Event()
 
     def until_it_answers(connect: Callable[[], object], worth_repeating: Callable[[], bool]) -> None:
         refusals = 0
@@ -61,7 +61,7 @@ def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
 
     def greet_all() -> None:
         session.close()  # The connection to the door may have dropped meanwhile.
-        session.open().each(cluster.hosts, greet)
+        session.open().each(cluster.present, greet)
 
     done, reported = parallel.background(until_it_answers, greet_all, lambda: True), started
     try:
@@ -78,7 +78,7 @@ def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
 @explained()
 def _require_running(aws: Aws, cluster: Cluster) -> None:
     """Raise if a host has stopped or ended, so that nobody waits for it."""
-    found = instances.refreshed(aws, [str(host.id) for host in cluster.hosts])
+    found = instances.refreshed(aws, [str(host.id) for host in cluster.present])
     instances.require_alive(found)
     if stopped := [i.host.name for i in found if i.host.state in ("stopping", "stopped")]:
         raise Ec2ddpError(f"{stopped[0]} stopped before it answered. Is --ttl or --idle shorter than a boot?")
@@ -94,7 +94,7 @@ def connect_hosts(session: Session, guests: Sequence[Guest], public_key: str | N
     def connect(host: Host) -> None:
         session.call(host, install_access, *access, cluster.unattended and host.name == BASTION, lines)
 
-    session.each(cluster.hosts, connect)
+    session.each(cluster.present, connect)
 
 
 def tell_guests(session: Session, guests: Sequence[Guest]) -> None:

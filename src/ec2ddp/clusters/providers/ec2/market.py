@@ -85,7 +85,9 @@ class Market:
             self._disk_price = start(pricing.gp3, aws)
             self._spot = start(lambda: pricing.spot_history(aws, self._sold()) if spec.spot else {})
         markets = {quotas.quota_of(name, bool(spec.spot) and name in self._names) for name in every}
-        markets |= {quotas.quota_of(self._bastion or "", False)}
+        markets |= {
+            quotas.quota_of(name, False) for name in (every if spec.fallback else [self._bastion or ""])
+        }
         self._limits = {quota: start(quotas.limit, aws, quota) for quota in markets if quota}
 
     def _sold(self) -> list[str]:
@@ -251,13 +253,15 @@ class Market:
         if not self.reservation:
             return
         reserved, free = self.reservation["InstanceType"], self.reservation["AvailableInstanceCount"]
-        if self._names != [reserved] or free < nodes:
+        # AWS counts a Capacity Block's instances only once it has started.
+        if self._names != [reserved] or (free < nodes and not catalog.block_start(self.reservation)):
             wanted = f"{nodes} x {self._names[0]}"
             raise SettingError("capacity_reservation", f"it has room for {free} x {reserved}, not {wanted}.")
 
     def within_quota(
-        self, options: list[Option], nodes: int, bastions: int, console: Console
+        self, options: list[Option], nodes: int, bastions: int, stand_ins: int, console: Console
     ) -> list[Option]:
+        """Keep the options that the quotas allow, with room for `stand_ins` on-demand nodes besides."""
         warn_once = functools.cache(console.warn)
         fitting, problems = [], []
         for option in options:
@@ -265,6 +269,7 @@ class Market:
             wanted = [
                 (option.instance_type, 0 if self._spec.capacity_reservation else nodes, option.record.spot)
             ]
+            wanted += [(option.instance_type, stand_ins, False)]
             door = option.record.bastion_type
             wanted += [(self._types.result()[door], bastions, False)] if door else []
             short = []

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ec2ddp.clusters.providers.ec2.inventory import Instance
 from ec2ddp.clusters.providers.ec2.record import Record
+from ec2ddp.core.run.markets import ON_DEMAND, SPOT, Rates
 from ec2ddp.model import cost
 from ec2ddp.model.cluster import BASTION, Host
 
@@ -23,7 +24,8 @@ def spent(record: Record, instances: Sequence[Instance], now: float) -> float | 
         if (seconds := end - max(start, record.metered_at)) > 0:
             amounts.append(None if hourly_usd is None else hourly_usd * seconds / 3600)
 
-    kinds = ((record.node, False, record.metered_nodes), (record.bastion, True, record.metered_bastions))
+    dearest = record.on(record.markets[-1])  # For nodes that AWS no longer lists.
+    kinds = ((dearest, False, record.metered_nodes), (record.bastion, True, record.metered_bastions))
     for machine, is_bastion, unaccounted in kinds:
         if not machine:
             continue
@@ -31,8 +33,7 @@ def spent(record: Record, instances: Sequence[Instance], now: float) -> float | 
             end = now if instance.host.state in _BILLING else min(now, instance.ended or latest_end)
             if not instance.alive and not instance.ended:
                 continue
-            own = machine if is_bastion else record.as_type(instance.host.instance_type).node
-            charge(own.running_hourly_usd, instance.launched, end)
+            charge(record.machine_of(instance.host).running_hourly_usd, instance.launched, end)
             charge(machine.disk_hourly_usd, instance.launched, now if instance.alive else end)
             unaccounted -= instance.alive or end >= int(record.metered_at)
         for _ in range(unaccounted):
@@ -69,22 +70,22 @@ def metered(record: Record, instances: Sequence[Instance], now: float) -> Record
 
 
 def lines(record: Record, hosts: Sequence[Host]) -> list[cost.Line]:
-    def machine(host: Host) -> cost.Machine:
-        return record.bastion if host.name == BASTION and record.bastion else record.node
+    billing = [host for host in hosts if host.state in _BILLING]
+    stopped = [record.machine_of(host) for host in hosts if host.state in ("stopping", "stopped")]
+    bastion = record.bastion if any(host.name == BASTION for host in billing) else None
+    nodes = Counter(record.machine_of(host) for host in billing if host.name != BASTION)
+    own = cost.itemise(record.node, nodes.pop(record.node, 0), bastion, stopped)
+    return [*(line for other, number in nodes.items() for line in cost.itemise(other, number, None)), *own]
 
-    billing = [host.name for host in hosts if host.state in _BILLING]
-    stopped = [machine(host) for host in hosts if host.state in ("stopping", "stopped")]
-    bastion = record.bastion if BASTION in billing else None
-    types = Counter(
-        h.instance_type
-        for h in hosts
-        if h.state in _BILLING and record.as_type(h.instance_type) is not record
-    )
-    own = cost.itemise(record.node, len(billing) - billing.count(BASTION) - types.total(), bastion, stopped)
-    return [
-        *(line for kind, n in types.items() for line in cost.itemise(record.as_type(kind).node, n, None)),
-        *own,
-    ]
+
+def bastion_rate(record: Record) -> float | None:
+    return cost.hourly_usd(cost.itemise(record.node, 0, record.bastion))
+
+
+def rates(record: Record) -> Rates | None:
+    spot, on_demand = (cost.hourly_usd(cost.itemise(record.on(one), 1, None)) for one in (SPOT, ON_DEMAND))
+    bastion = bastion_rate(record)
+    return Rates(spot, on_demand, bastion) if spot and on_demand and bastion is not None else None
 
 
 def full_rate(record: Record, worst_case: bool = False) -> float | None:

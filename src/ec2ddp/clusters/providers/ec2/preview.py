@@ -47,6 +47,8 @@ def summary(aws: Aws, label: Label, p: Proposal, choosing: Sequence[str], fallba
     if record.unattended:
         types = ", ".join([record.instance_type, *(spare.instance_type for spare in record.spares)])
         lines.append(f"  let     the bastion replace lost nodes with {types}")
+    if record.fallback:
+        lines.append("  use     on-demand nodes where there is no spot")
     if record.store:
         lines.append(f"  keep    runs in {record.store}, which bills for storage and outlasts `down`")
     for verb, group in (("start ", p.to_start), ("remove", p.to_remove)):

@@ -1,28 +1,28 @@
 """Deciding what `up` would do, from what is asked and what exists. It changes nothing."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ec2ddp.clusters.providers.ec2 import addresses, network
+from ec2ddp.clusters.providers.ec2 import addresses, catalog, network
 from ec2ddp.clusters.providers.ec2.account import require_store
 from ec2ddp.clusters.providers.ec2.aws import Aws
 from ec2ddp.clusters.providers.ec2.catalog import Image
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory
-from ec2ddp.clusters.providers.ec2.limits import BudgetSpentError, with_limits
+from ec2ddp.clusters.providers.ec2.limits import OVERLAP_S, BudgetSpentError, with_limits
 from ec2ddp.clusters.providers.ec2.market import Market, Option, RegionQuery
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Record
 from ec2ddp.clusters.providers.ec2.roles import require_supervisor
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
+from ec2ddp.core.run.markets import ON_DEMAND
 from ec2ddp.core.store.protocol import bucket_of
 from ec2ddp.errors import DamagedError, SettingError, UsageError
 from ec2ddp.model.cluster import BASTION, node_name
-from ec2ddp.model.units import format_time
-from ec2ddp.settings.cluster import MAX_TAGS, ClusterSpec
-
-# AWS starts terminating 30 minutes before a Capacity Block ends.
-BLOCK_ENDS_EARLY_S = 35 * 60
+from ec2ddp.model.units import format_time, parse_duration
+from ec2ddp.settings.cluster import MAX_TAGS, ClusterSpec, DetachedSpec
 
 # Settings that belong to the machines, and so cannot change while any exists.
 _FIXED = (
@@ -66,7 +66,9 @@ class Proposal:
     def changes_anything(self) -> bool:
         new, old = self.options[0].record, self.inventory.record
         limits = ("nodes", "deadline", "ttl_s", "idle_s", "budget", "ssh_cidr", "when_done", "replacements")
-        return self.changes_hosts or any(getattr(new, name) != getattr(old, name, None) for name in limits)
+        return self.changes_hosts or any(
+            getattr(new, name) != getattr(old, name, None) for name in (*limits, "fallback")
+        )
 
 
 def propose(
@@ -78,7 +80,7 @@ def propose(
     spec = replace(spec, gpus=(), instance_type=query.types or spec.instance_type)
     if before:
         spec = _continuing(spec, before, bool(alive))
-    when_done = _when_done(spec, before)
+    when_done, spec = _when_done(spec, before), replace(spec, fallback=_fallback(spec, before))
     size = spec.nodes or 1
     wanted = [*([BASTION] if spec.bastion is not False else []), *map(node_name, range(size))]
     missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
@@ -104,14 +106,25 @@ def propose(
     bastions = needs_bastion + restarted.count(BASTION)
     nodes = len(missing_ranks) + len(restarted) - restarted.count(BASTION)
     market.check_reservation(len(missing_ranks))
-    options = market.within_quota(options, nodes, bastions, console)
-    options = [replace(option, record=replace(option.record, when_done=when_done)) for option in options]
+    standing_in = sum(i.host.market == ON_DEMAND and name != BASTION for name, i in alive.items())
+    options = market.within_quota(
+        options, nodes, bastions, max(0, size - standing_in) if spec.fallback else 0, console
+    )
+    reserved = market.reservation
+    block_ends = catalog.block_end(reserved) or (
+        before.block_ends if before and spec.capacity_reservation else None
+    )
+    terms: dict[str, Any] = {
+        "when_done": when_done,
+        "fallback": bool(spec.fallback),
+        "block_ends": block_ends,
+    }
+    options = [replace(option, record=replace(option.record, **terms)) for option in options]
     options = within_limits(options, spec, inventory, query.dropped)
     surplus = [instance for name, instance in alive.items() if name not in wanted]
-    reserved = market.reservation
-    if reserved and reserved.get("ReservationType") == "capacity-block":
-        ends = format_time(reserved["EndDate"].timestamp() - BLOCK_ENDS_EARLY_S)
-        console.warn(f"AWS terminates a Capacity Block's nodes, disks and all. Fetch before {ends}.")
+    if ends := catalog.block_end(reserved):
+        _check_block(catalog.block_start(reserved), ends, spec)
+        notes.append(f"AWS ends a Capacity Block's nodes, so no deadline lies after {format_time(ends)}")
     return Proposal(
         inventory, options, missing_ranks, bastion_image, stopped, surplus, cidrs.result(), reserved, notes
     )
@@ -144,6 +157,30 @@ def _check_private(subnet: network.Subnet, spec: ClusterSpec) -> list[str]:
         f"warning: the hosts have no way out of {subnet.id}, which has no route through a NAT gateway. "
         f"Without a proxy or VPC endpoints they cannot reach {' or '.join(needs)}. --subnet names another."
     ]
+
+
+def _check_block(starts: int | None, ends: int, spec: ClusterSpec) -> None:
+    if ends < time.time() + OVERLAP_S:
+        raise SettingError(
+            "capacity_reservation", "that Capacity Block is about to end. Extend it in AWS first."
+        )
+    waits_s = (
+        parse_duration(spec.wait, "wait") if spec.wait else math.inf if isinstance(spec, DetachedSpec) else 0
+    )
+    if starts and (not waits_s or time.time() + waits_s < starts):
+        raise SettingError(
+            "capacity_reservation",
+            f"that Capacity Block starts at {format_time(starts)}. Wait for it with `run --detach` "
+            f"and no --wait, or with --wait {math.ceil(max(0, starts - time.time()) / 3600 + 0.5)}h.",
+        )
+
+
+def _fallback(spec: ClusterSpec, before: Record | None) -> str | None:
+    """Return "on-demand" if a person allows such nodes in place of spot, now or since an earlier `up`."""
+    if spec.fallback == ON_DEMAND and spec.spot is None:
+        raise SettingError("fallback", "it says what stands in for spot nodes. Add --spot.")
+    is_allowed = spec.fallback == ON_DEMAND if spec.fallback else before and before.fallback
+    return ON_DEMAND if is_allowed and spec.spot else None
 
 
 def _when_done(spec: ClusterSpec, before: Record | None) -> str | None:

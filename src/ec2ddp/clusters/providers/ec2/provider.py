@@ -10,6 +10,7 @@ from typing import Any
 from ec2ddp import state
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import (
+    catalog,
     guards,
     guests,
     instances,
@@ -254,7 +255,11 @@ class Ec2Provider:
         # Every host must be within reach before the record promises anything.
         session.open().each(session.cluster.running, session.agent)
         inventory, before = self._existing()
-        record, key_pair_id = extended(before, inventory.instances, seconds, budget), str(self._key_pair_id)
+        current = before
+        if before.block_ends:  # The block may have been extended.
+            reserved = catalog.get_reservation(self.aws, str(before.capacity_reservation))
+            current = replace(before, block_ends=catalog.block_end(reserved))
+        record, key_pair_id = extended(current, inventory.instances, seconds, budget), str(self._key_pair_id)
         for line in describe_limits(record, time.time()):
             self._console.say(line)
         self._console.confirm("Extend it?")

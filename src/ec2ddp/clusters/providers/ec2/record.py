@@ -8,7 +8,9 @@ from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from ec2ddp.core.files.documents import Format
+from ec2ddp.core.run.markets import ON_DEMAND, SPOT
 from ec2ddp.errors import DamagedError
+from ec2ddp.model.cluster import BASTION, Host
 from ec2ddp.model.cost import BASTION_DISK_GB, FREE_MIBPS, Machine
 from ec2ddp.model.prices import Price
 
@@ -27,7 +29,12 @@ _IN_ONE_TAG = (
     "efas",
     "gbit_per_s",
     "bastion_mibps",
+    "fallback",
+    "wait_until",
+    "block_ends",
 )
+# Where a bastion has waited, the limits that count from its first nodes. They only shorten the record's.
+BEGUN = "ec2ddp:begun"
 NO_RECORD = (
     "This cluster's record, the tags on its key pair, is gone or damaged. Fetch what you need, "
     "then run `ec2ddp down`."
@@ -144,6 +151,12 @@ class Record:
     cards: int = 1
     efas: int = 1
     gbit_per_s: float | None = None
+    # Whether on-demand nodes may stand in for spot.
+    fallback: bool = False
+    # Until when the bastion waits for the first nodes. It is 0 once it has waited.
+    wait_until: int | None = None
+    # When the nodes must have left their Capacity Block.
+    block_ends: int | None = None
     # These are on the key pair as they are, like on every other resource.
     user_tags: dict[str, str] = field(default_factory=dict)
 
@@ -162,6 +175,24 @@ class Record:
         prices = (self.node_price, self.disk_price)
         return Machine(self.instance_type, self.disk, *prices, self.spot, self.disk_mibps, self.private)
 
+    def machine_of(self, host: Host) -> Machine:
+        if host.name == BASTION and self.bastion:
+            return self.bastion
+        return self.as_type(host.instance_type).on(host.market)
+
+    def on(self, market: str | None) -> Machine:
+        """Return a node as it is priced on a market."""
+        return (
+            replace(self.node, price=self.node_ceiling, spot=False)
+            if self.spot and market == ON_DEMAND
+            else self.node
+        )
+
+    @property
+    def markets(self) -> tuple[str, ...]:
+        """Where its nodes may come from, in the order of their price."""
+        return (SPOT, ON_DEMAND) if self.fallback else (SPOT,) if self.spot else (ON_DEMAND,)
+
     @property
     def bastion(self) -> Machine | None:
         if not self.bastion_type:
@@ -178,6 +209,8 @@ class Record:
         values = dict(zip((one.name for one in fields(self)), astuple(self), strict=True))
         del values["user_tags"]
         values["more"] = {name: values.pop(name) for name in _IN_ONE_TAG}
+        if self.wait_until is not None:  # An unattended cluster has no profile, which leaves one tag free.
+            values["begun"] = values.pop("instance_profile")
         return {_key(name): json.dumps(value) for name, value in values.items()}
 
 
@@ -191,14 +224,17 @@ _RECORD = Format(Record, "")
 def read_record(key_pair: Mapping[str, Any]) -> Record | None:
     """Parse a key pair's tags. None if someone has edited them beyond use; `down` still works then."""
     tags = tags_of(key_pair)
-    names = {_key(name): name for name in ("format", "more", *(one.name for one in fields(Record)))}
+    names = {_key(name): name for name in ("format", "more", "begun", *(one.name for one in fields(Record)))}
     own = {key: text for key, text in tags.items() if not key.startswith(("ec2ddp:", "aws:"))}
     if own.get("Name") == f"ec2ddp-{tags.get(CLUSTER)}":
         del own["Name"]
     try:
         values = {names[key]: json.loads(text) for key, text in tags.items() if key in names}
-        return _RECORD.parse(
-            {**values.pop("more", {}), **values, "user_tags": own}, f"Cluster {tags.get(CLUSTER)!r}"
-        )
+        values = {**values.pop("more", {}), **values, "user_tags": own}
+        if begun := values.pop("begun", None):
+            for name, at in zip(("expires", "deadline"), begun, strict=True):
+                values[name] = min(filter(None, [values.get(name), at]), default=None)
+            values["wait_until"] = 0
+        return _RECORD.parse(values, f"Cluster {tags.get(CLUSTER)!r}")
     except (ValueError, TypeError, DamagedError):
         return None

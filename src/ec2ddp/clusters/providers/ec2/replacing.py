@@ -1,6 +1,7 @@
 """New nodes for lost ones. Nobody is asked, so no cluster is made or started, and no limit is moved."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +12,7 @@ from ec2ddp.clusters.providers.ec2 import addresses, catalog, guests, instances,
 from ec2ddp.clusters.providers.ec2.aws import Aws, eventually, explained, tolerating
 from ec2ddp.clusters.providers.ec2.instances import Launch, NoRoomError, OverQuotaError
 from ec2ddp.clusters.providers.ec2.inventory import Instance, Inventory, take_inventory
-from ec2ddp.clusters.providers.ec2.limits import is_within_budget
+from ec2ddp.clusters.providers.ec2.limits import OVERLAP_S, is_within_budget, once_begun
 from ec2ddp.clusters.providers.ec2.listing import as_cluster
 from ec2ddp.clusters.providers.ec2.record import NO_RECORD, Label, Record
 from ec2ddp.clusters.providers.ec2.retire import RetiringNodes
@@ -20,7 +21,7 @@ from ec2ddp.clusters.providers.protocol import Replaced
 from ec2ddp.console import Console
 from ec2ddp.errors import DamagedError, Ec2ddpError, NoClusterError, TryLaterError
 from ec2ddp.model.cluster import BASTION, Cluster, node_name
-from ec2ddp.model.units import count
+from ec2ddp.model.units import count, format_duration
 from ec2ddp.remote.session import Session
 from ec2ddp.runs.pushing import restore_new_nodes
 
@@ -45,18 +46,24 @@ class Ec2Replacer:
     # For the supervisor: see `Launch`.
     door: str | None = None
     inner_key: str | None = None
+    # The markets to try in turn, of those that the record allows. By default all, the cheapest first.
+    markets: Sequence[str] = ()
 
     @explained()
     def replace(self, doomed: Collection[str], waited_s: float) -> Replaced:
         with self.lock():
             inventory, record = self._existing()
+            if is_first := bool(record.wait_until):
+                record = once_begun(record, inventory.instances)
             bastions = [instance for instance in inventory.alive if instance.host.name == BASTION]
             kept, old = sorted_out(inventory.alive, doomed, record.nodes)
-            _require_replaceable(record, inventory, [*bastions, *kept])
+            require_replaceable(record, inventory, [*bastions, *kept])
             with contextlib.closing(self._retiring(record, bastions, old)) as retiring:
                 if len(kept) < record.nodes:
                     kept = self._complete(inventory, record, bastions, kept, retiring, waited_s)
-                return self._set_up(inventory, [*bastions, *kept], retiring)
+                if is_first:
+                    keys.write_begun(self.aws, self.key_pair_id, record)
+                return self._set_up(inventory, record, [*bastions, *kept], retiring)
 
     @explained()
     def try_launch(self) -> None:
@@ -72,6 +79,8 @@ class Ec2Replacer:
         request = instances.run_request(self.label, launch, groups, os.urandom(16).hex())
         with tolerating("DryRunOperation"):
             eventually(lambda: self.aws.ec2.run_instances(**request, DryRun=True))
+        if record.wait_until:
+            keys.write_begun(self.aws, self.key_pair_id, record, dry_run=True)
 
     def _existing(self) -> tuple[Inventory, Record]:
         inventory = take_inventory(self.aws, self.label)
@@ -103,13 +112,16 @@ class Ec2Replacer:
             )
         home = kept[0].subnet if kept else record.subnet
         retiring.look()
+        # With no node to stay beside, spot in another zone comes before on-demand in this one.
+        is_free = not kept and len(self._markets(record)) > 1
         try:
-            return [*kept, *self._launch(inventory, record, kept, retiring, [home])]
+            subnets = [home, *(self._other_subnets(record, home) if is_free else [])]
+            return [*kept, *self._launch(inventory, record, kept, retiring, subnets)]
         except TryLaterError:
             retiring.retire()  # They only bill, and count against the quota.
             survivors = self._retiring(record, bastions, kept)
             with contextlib.closing(survivors):
-                if kept and (waited_s < MOVE_AFTER_S or not survivors.look().are_idle):
+                if is_free or (kept and (waited_s < MOVE_AFTER_S or not survivors.look().are_idle)):
                     raise
                 with contextlib.suppress(TryLaterError):
                     moved = self._launch(inventory, record, [], survivors, self._other_subnets(record, home))
@@ -124,6 +136,11 @@ class Ec2Replacer:
                     self._bank()
             raise
 
+    def _markets(self, record: Record) -> Sequence[str]:
+        if record.replacements >= MAX_REPLACEMENTS - 2:  # Spot nodes would soon need another.
+            return record.markets[::-1]
+        return [market for market in self.markets if market in record.markets] or record.markets
+
     def _other_subnets(self, record: Record, home: str) -> list[str]:
         if record.chosen_subnet or record.capacity_reservation:
             return []
@@ -137,50 +154,55 @@ class Ec2Replacer:
         kept: list[Instance],
         retiring: RetiringNodes,
         subnets: Sequence[str],
+        overlap_s: float | None = None,
     ) -> list[Instance]:
+        """Launch all nodes but the `kept`. With `overlap_s`, even busy old ones stay for so long."""
         names, staying = {i.host.name for i in kept}, [str(i.host.instance_type) for i in kept]
         ranks = [rank for rank in range(record.nodes) if node_name(rank) not in names]
         image, tried = catalog.get_image(self.aws, record.ami), []
         reserved = record.capacity_reservation and catalog.get_reservation(
             self.aws, record.capacity_reservation
         )
+        if starts := catalog.block_start(reserved):
+            raise TryLaterError(f"The Capacity Block starts in {format_duration(starts - time.time())}.")
         group = inventory.group(self.label.resource_name)["GroupId"]
-        for subnet in subnets:
-            # A placement group lies in one zone.
-            there = replace(
-                record, subnet=subnet, placement_group=record.placement_group and subnet == record.subnet
+        kinds = [record.instance_type, *(spare.instance_type for spare in record.spares)]
+        for market, subnet, kind in itertools.product(self._markets(record), subnets, kinds):
+            types, title = [*staying, *[kind] * len(ranks)], instances.titled(record, kind, market)
+            can_overlap = is_within_budget(
+                record, inventory.instances, types, retiring.types, overlap_s or OVERLAP_S
             )
-            for kind in [record.instance_type, *(spare.instance_type for spare in record.spares)]:
-                types = [*staying, *[kind] * len(ranks)]
-                if not is_within_budget(record, inventory.instances, types, []):
-                    tried.append(f"{kind}: over the budget")
-                    continue
-                if not (
-                    retiring.may_overlap
-                    and is_within_budget(record, inventory.instances, types, retiring.types)
-                ):
-                    retiring.retire()
-                self.console.say(f"Launching {len(ranks)} x {kind} in {subnet}")
-                launch = Launch(there.as_type(kind), image, ranks, reserved, self.door, self.inner_key)
-                try:
-                    launched = instances.run(self.aws, self.label, launch, [group], self.key_pair_id)
-                except (NoRoomError, OverQuotaError) as error:
-                    tried.append(f"{kind}: {error if isinstance(error, NoRoomError) else 'no quota'}")
-                    continue
-                retiring.limit()
-                counted = replace(there, replacements=record.replacements + 1)
-                metered = meter.metered(counted, [*inventory.instances, *launched], time.time())
-                keys.write_record(self.aws, self.key_pair_id, metered, record)
-                return launched
+            if not (can_overlap if overlap_s else is_within_budget(record, inventory.instances, types, [])):
+                tried.append(f"{title}: over the budget")
+                continue
+            if not (overlap_s or (can_overlap and retiring.may_overlap)):
+                retiring.retire()
+            if not overlap_s:  # A try for spot comes every minute.
+                self.console.say(f"Launching {len(ranks)} x {title} in {subnet}")
+            # A placement group lies in one zone, from its first instance on.
+            is_grouped = subnet == record.subnet or bool(inventory.record and inventory.record.wait_until)
+            there = replace(record, subnet=subnet, placement_group=record.placement_group and is_grouped)
+            launch = Launch(there.as_type(kind), image, ranks, reserved, self.door, self.inner_key, market)
+            try:
+                launched = instances.run(self.aws, self.label, launch, [group], self.key_pair_id)
+            except (NoRoomError, OverQuotaError) as error:
+                tried.append(f"{title}: {error if isinstance(error, NoRoomError) else 'no quota'}")
+                continue
+            retiring.note_successors(launched, overlap_s or OVERLAP_S)
+            counted = replace(there, replacements=record.replacements + 1)
+            metered = meter.metered(counted, [*inventory.instances, *launched], time.time())
+            keys.write_record(self.aws, self.key_pair_id, metered, record)
+            return launched
         raise TryLaterError(
             f"No capacity for {count(len(ranks), 'node')} ({'; '.join(dict.fromkeys(tried))})."
         )
 
-    def _set_up(self, inventory: Inventory, members: list[Instance], retiring: RetiringNodes) -> Replaced:
+    def _set_up(
+        self, inventory: Inventory, record: Record, members: list[Instance], retiring: RetiringNodes
+    ) -> Replaced:
         aws, ids = self.aws, [instance.id for instance in members]
         door = BASTION if members[0].host.name == BASTION else node_name(0)
-        record, door_group = inventory.record, inventory.group(network.door_group_name(self.label))
-        assert record
+        door_group = inventory.group(network.door_group_name(self.label))
         instances.wait_for_door(aws, ids, door, door_group["GroupId"], self.console, record.cards)
         running = instances.wait_for_state(aws, ids, "running", self.console)
         if record.lacks_address:
@@ -227,7 +249,7 @@ def sorted_out(
     return kept, [instance for instance in nodes if instance not in kept]
 
 
-def _require_replaceable(record: Record, inventory: Inventory, staying: Sequence[Instance]) -> None:
+def require_replaceable(record: Record, inventory: Inventory, staying: Sequence[Instance]) -> None:
     names = {instance.host.name for instance in staying}
     is_complete = len(names) == record.nodes + bool(record.bastion_type)
     obstacles = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Collection
 from concurrent.futures import wait
 from dataclasses import replace
 
@@ -9,14 +10,15 @@ from ec2ddp.clusters.providers.ec2 import instances, teardown
 from ec2ddp.clusters.providers.ec2.aws import Aws
 from ec2ddp.clusters.providers.ec2.guards import tell_limits
 from ec2ddp.clusters.providers.ec2.inventory import Instance
-from ec2ddp.clusters.providers.ec2.limits import OVERLAP_S
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, TryLaterError
 from ec2ddp.model.cluster import Host
 from ec2ddp.node.agent.run_calls import note_replaced
+from ec2ddp.node.agent.runner_calls import stop_for_switch
 from ec2ddp.node.runs.pushed_data import note_pushed
 from ec2ddp.node.supervisor.node_poll import NodeStatus, node_status
+from ec2ddp.node.supervisor.replacement import Switch
 from ec2ddp.remote.session import Session
 
 ANSWER_WAIT_S = 20
@@ -28,6 +30,7 @@ class RetiringNodes:
         self._aws, self._session, self._old, self._console = aws, session, old, console
         self._statuses: dict[str, NodeStatus] = {}
         self._with_data: set[str] = set()
+        self.successors: list[Instance] = []
 
     @property
     def types(self) -> list[str]:
@@ -74,15 +77,18 @@ class RetiringNodes:
         self._session.close()
         self._session.cluster = others._session.cluster
 
-    def limit(self) -> None:
-        """Have their own guards end the overlap, whatever becomes of this process."""
+    def note_successors(self, launched: list[Instance], overlap_s: float) -> None:
+        """Have the old nodes' own guards end the overlap, whatever becomes of this process."""
+        self.successors = launched
         if self._old:
             cluster = self._session.cluster
-            ends = min(int(time.time() + OVERLAP_S), cluster.deadline or 1 << 62)
+            ends = min(int(time.time() + overlap_s), cluster.deadline or 1 << 62)
             self._session.cluster = replace(cluster, deadline=ends)
-            unnoticed = [i.host for i in self._old if not self._statuses[i.id].has_notice]
+            unnoticed = [
+                i.host for i in self._old if (one := self._statuses.get(i.id)) and not one.has_notice
+            ]
             with contextlib.suppress(Ec2ddpError):
-                tell_limits(self._session, unnoticed)
+                tell_limits(self._session.open(), unnoticed)
 
     def retire(self, is_replaced: bool = False) -> None:
         """End them once they are idle. A job trains on after a notice until its node `is_replaced`."""
@@ -111,3 +117,15 @@ class RetiringNodes:
 
     def close(self) -> None:
         self._session.close()
+
+
+def stop_runs_on(session: Session, order: Switch, doomed: Collection[str]) -> bool:
+    """End the runs on nodes that are to leave, each at a step that is saved. False if one trains on."""
+    nodes = [node for node in session.open().cluster.nodes if node.state == "running"]
+    leaving = [node for node in nodes if node.id in order.leaving]
+    statuses = session.each(leaving, lambda node: session.call(node, node_status))
+    runs = sorted({run for status in statuses.values() for run in status.going})
+    stopped, errors = session.each_that_answers(
+        nodes if runs else [], lambda node: session.call(node, stop_for_switch, runs, order.patience_s)
+    )
+    return all(stopped.values()) and all(node.id in doomed for node in errors)

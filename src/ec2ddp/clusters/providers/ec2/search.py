@@ -18,6 +18,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.change import Ec2Change
 from ec2ddp.clusters.providers.ec2.instances import OverQuotaError
 from ec2ddp.clusters.providers.ec2.inventory import Inventory, take_inventory
+from ec2ddp.clusters.providers.ec2.limits import awaiting_nodes, describe_wait
 from ec2ddp.clusters.providers.ec2.market import Option, RegionQuery
 from ec2ddp.clusters.providers.ec2.proposal import Proposal
 from ec2ddp.clusters.providers.ec2.record import Label
@@ -27,10 +28,12 @@ from ec2ddp.core import parallel
 from ec2ddp.errors import Ec2ddpError, NoCapacityError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import Choice
-from ec2ddp.model.units import format_duration, format_usd, parse_duration
-from ec2ddp.settings.cluster import ClusterSpec
+from ec2ddp.model.units import format_duration, format_time, format_usd, parse_duration
+from ec2ddp.settings.cluster import ClusterSpec, DetachedSpec
 
 FIRST_PAUSE_S, MAX_PAUSE_S = 5, 120
+# How long after a Capacity Block's start its nodes are still waited for.
+BLOCK_LATE_S = 3600
 _NOTHING = Inventory([], [], [])
 
 
@@ -93,6 +96,7 @@ class Search:
     def __init__(self, places: Sequence[Aws], label: Label, spec: ClusterSpec, console: Console) -> None:
         self._places, self._label, self._spec = places, label, spec
         self._console = _NoRepeatsConsole(inner=console)
+        self._is_detached, self._has_tried = isinstance(spec, DetachedSpec), False
         self._types = catalog.types_with(places, spec.gpus) if spec.gpus else []
 
     def change(self, inventory: Inventory, admit: Callable[[], Cluster | None]) -> Change:
@@ -112,8 +116,13 @@ class Search:
                 if dearest.ceiling_usd is None
                 else f"Dearest: {format_usd(dearest.ceiling_usd)}/h at most, for {dearest.title}"
             )
-        if self._spec.wait and p.changes_hosts:
-            summary.append(f"Waits up to {self._spec.wait} for capacity. The limits count from the launch")
+        if waiting := self._waiting_on_bastion(survey):
+            summary += describe_wait(waiting.options[0].record)
+        elif self._spec.wait and p.changes_hosts:
+            where = " on this machine, as a bastion can wait in one region alone" if self._is_detached else ""
+            summary.append(
+                f"Waits up to {self._spec.wait} for capacity{where}. The limits count from the launch"
+            )
         return Change(
             summary,
             functools.partial(self._apply, survey, admit),
@@ -176,6 +185,11 @@ class Search:
                 survey = survey if number == 1 else self._survey_again(confirmed)
                 return self._round(survey, admit, on_door)
             except NoCapacityError as error:
+                if waiting := self._waiting_on_bastion(survey):
+                    self._console.say(f"{str(error).splitlines()[0].rstrip(':.')}. The bastion will wait")
+                    return Ec2Change(self._places[0], self._label, waiting, (), self._console).apply(
+                        on_door, admit
+                    )
                 if (left_s := began + wait_s - time.monotonic()) <= 0:
                     raise NoCapacityError(f"{error}\n{self._remedy(survey)}") from None
                 problem = str(error).splitlines()[0].rstrip(":.")
@@ -188,6 +202,22 @@ class Search:
             time.sleep(pause)
             pause_s = min(MAX_PAUSE_S, 2 * pause_s)
         raise AssertionError
+
+    def _waiting_on_bastion(self, survey: _Survey) -> Proposal | None:
+        """Return the proposal for a bastion alone, if that is to wait for nodes which cannot be had now."""
+        (_, p), spec = self._tries(survey.candidates)[0], self._spec
+        starts = catalog.block_start(p.reservation)
+        if not (self._is_detached and (spec.wait or starts)) or self._places[1:] or survey.inventory.alive:
+            return None
+        until = time.time() + parse_duration(spec.wait, "wait") if spec.wait else (starts or 0) + BLOCK_LATE_S
+        # A try that has failed leaves nothing, unless the cluster has had hosts before.
+        p = (
+            p
+            if p.inventory.is_established
+            else replace(p, inventory=_NOTHING if self._has_tried else p.inventory)
+        )
+        option = replace(p.options[0], record=awaiting_nodes(p.options[0].record, int(until)))
+        return replace(p, options=[option], missing_ranks=[])
 
     def _survey_again(self, confirmed: Sequence[_Candidate]) -> _Survey:
         """Survey the regions again, leaving out what is dearer than the user has agreed to."""
@@ -210,13 +240,18 @@ class Search:
         if tries[0][0] is not home and (left.key_pairs or left.groups):
             with explained():
                 teardown.remove(home, self._label, self._console)
+        if starts := catalog.block_start(tries[0][1].reservation):
+            raise NoCapacityError(f"The Capacity Block starts at {format_time(starts)}.")
         refusals: list[Ec2ddpError] = []
-        for aws, p in tries:
+        markets, self._has_tried = tries[0][1].options[0].record.markets, True
+        # Spot in any region comes before on-demand in the first.
+        passes = [(market,) for market in markets] if tries[1:] else [markets]
+        for allowed, (aws, p) in itertools.product(passes, tries):
             if not p.inventory.is_established:
                 p = replace(p, inventory=_NOTHING) if refusals else p
                 p = replace(p, options=proposal.within_limits(p.options, self._spec, p.inventory, {}))
             try:
-                return Ec2Change(aws, self._label, p, self._console).apply(on_door, admit)
+                return Ec2Change(aws, self._label, p, allowed, self._console).apply(on_door, admit)
             except (NoCapacityError, OverQuotaError) as error:
                 refusals.append(error)
         lines = dict.fromkeys(line for error in refusals for line in str(error).splitlines())

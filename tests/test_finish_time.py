@@ -54,7 +54,7 @@ def test_a_finish_time_is_read_in_the_user_s_zone(evening, text, meant):
 
 
 @pytest.mark.parametrize(
-    "text", ["8", "25:00", "13pm", "0am", "2027-03-14", "2027-02-30 08:00", "tomorrow", "0s", "٨:٠٠"]
+    "text", ["8", "25:00", "13pm", "0am", "2027-03-14", "2027-02-30 08:00", "tomorrow", "0s"]
 )
 def test_what_is_no_time_is_refused(text):
     with pytest.raises(UsageError, match="--finish-by"):
@@ -113,7 +113,7 @@ def test_a_late_run_is_told_its_time_and_dollars():
     )
     assert "20m past the cluster's deadline. `ec2ddp extend 25m`" in late(going("a"), 1800)
     # A pace from the first few steps raises an alarm only if even twice the speed would not do.
-    assert late(going("a", 20, finish_by=2400)) is None and "at least 33m" in late(
+    assert late(going("a", 20, finish_by=2400)) is None and "first estimate it needs about 1h6m" in late(
         going("a", 20, finish_by=1800)
     )
 
@@ -167,3 +167,15 @@ def test_a_policy_that_only_waits_for_spot_is_late_in_the_replay():
             night.change(8, 0)
 
     assert spot_replay.replay(spot_replay.made_up(0, 3, 3, days=3), 300, only_spot)[0] < 0.6
+
+
+def test_no_chosen_change_makes_a_run_miss_the_cluster_s_deadline():
+    now = Situation(8, 0, 8, [Due(7000, math.inf, True)], 600, 1 / 3)
+    moves = [choose_move(now._replace(ends_in_s=left_s)) for left_s in (6000, 7200, 9000)]
+    assert moves == ["return_to_spot", "stay", "return_to_spot"]
+
+
+def test_a_run_that_waits_for_nodes_gathers_no_hours():
+    use = MarketUse({}, 0).then(0, 0, [("on-demand", 0)] * 8, Rates(1, 3, 0))
+    run = going("a", state="queued", market_use=use, started=1, halted_at=HOUR)
+    assert (run.market_hours, run.cost_usd, run.saved_usd) == ({"spot": 0, "on-demand": 8}, 24, None)

@@ -27,7 +27,7 @@ class DeclinedError(Ec2ddpError):
 
 
 class TryLaterError(Ec2ddpError):
-    """AWS has no machine to give just now."""
+    """AWS has no machine to give just now, or is itself in trouble."""
 
 
 class NoCapacityError(TryLaterError):

@@ -13,7 +13,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from ec2ddp.core.run.forecast import GUESSED_SHARE, MEASURED_S, MEASURED_SHARE, Due
+from ec2ddp.core.run.forecast import MEASURED_S, MEASURED_SHARE, Due
 from ec2ddp.node.supervisor.market_policy import Situation, choose_move
 
 HOUR = 3600
@@ -58,11 +58,7 @@ class Night:
 def ours(night):
     """Carries out the policy's moves as the supervisor does, which first has to measure the pace."""
     is_known = night.done_s >= min(MEASURED_S, MEASURED_SHARE * WORK_S)
-    due = Due(
-        (WORK_S - night.done_s) * (1 if is_known else GUESSED_SHARE * bool(night.done_s)),
-        DUE_S - night.now,
-        is_known,
-    )
+    due = Due(WORK_S - night.done_s if night.done_s else 0, DUE_S - night.now, is_known)
     move = choose_move(Situation(NODES, night.spot, night.on_demand, [due], CHANGE_S, SPOT_SHARE))
     missing = NODES - night.spot - night.on_demand
     if night.booting_s and not missing:

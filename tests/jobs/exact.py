@@ -29,6 +29,7 @@ parser.add_argument("--hold-in", type=int, help="The first attempt waits before 
 parser.add_argument("--on-term", type=float, help="At SIGTERM, save and exit, taking this long.")
 parser.add_argument("--save-every", type=int, default=1)
 parser.add_argument("--load", help="Printed, to show what {latest} has become.")
+parser.add_argument("--count-steps", action="store_true", help="Tell ec2ddp of each step.")
 options = parser.parse_args()
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TOP, SKEW = Path("ckpt"), Path(os.environ.get("SKEW_FILE", "/nonexistent"))
@@ -109,6 +110,8 @@ print(f"starting from {start} with {options.load} and {sorted(os.listdir(TOP))} 
 peers = connect()
 with open(TOP / "train.log", "w") as log:
     for step in range(start + 1, options.steps + 1):
+        if options.count_steps:
+            __import__("ec2ddp_job").step()
         time.sleep(options.pause)
         while (step, start) == (options.hold_in, 0) and not told:
             time.sleep(0.1)

@@ -6,6 +6,7 @@ Every attempt must start from one state that the job really saved, no older than
 had reported, and the result must equal that of a run which nothing disturbed.
 """
 
+import base64
 import collections
 import contextlib
 import json
@@ -15,7 +16,7 @@ import sys
 import time
 
 from tests.benchmarks.timing import ubuntu_nodes
-from tests.lab.ec2.clusters import EMPTY, shrink_disk, status, up
+from tests.lab.ec2.clusters import EMPTY, launches, shrink_disk, status, up
 from tests.lab.harness import Lab, wait_until
 from tests.reading import copy_jobs
 
@@ -27,7 +28,7 @@ NOT_WHOLE = re.compile(r"MIXED|BadZipFile|FileNotFoundError|KeyError")
 
 
 class Chaos:
-    FLAGS = ()
+    FLAGS, ARGS = (), ()
 
     def __init__(self, lab, seed):
         self.lab, self.rng, self.layout = lab, random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
@@ -35,7 +36,9 @@ class Chaos:
         copy_jobs(lab.home)
         self.bring_up(*ubuntu_nodes(lab, 2), *self.FLAGS, *(["--spot"] if seed // len(LAYOUTS) % 2 else []))
         flags = ["--env", "SKEW_FILE=/tmp/skew", "--mirror-every", "2s", "--detach"]
-        self.run_id = lab.ec2ddp("train", *JOB, *flags, "--", self.layout, 10**6, *PACE).stdout.strip()
+        self.run_id = lab.ec2ddp(
+            "train", *JOB, *flags, "--", self.layout, 10**6, *PACE, *self.ARGS
+        ).stdout.strip()
         self.recover(0)
 
     def bring_up(self, *flags):
@@ -194,13 +197,14 @@ class Unattended(Chaos):
         except AssertionError:
             print(root.path("/home/ubuntu/ec2ddp/queue/log").read_text()[-6000:], self.run(), file=sys.stderr)
             raise
-        self.hosts = {host["name"]: self.lab.host(host["id"]) for host in status(self.lab)["hosts"]}
+        whole = wait_until(lambda: (now := status(self.lab))["state"] == "running" and now, 240)
+        self.hosts = {host["name"]: self.lab.host(host["id"]) for host in whole["hosts"]}
 
 
 class Markets(Unattended):
     """Spot comes and goes, and the supervisor is struck while it changes the nodes' market."""
 
-    BUDGET = 3
+    BUDGET, ARGS = 3, ("--count-steps",)
     FLAGS = ("--unattended", "--spot", "--fallback", "on-demand", "--budget", BUDGET)
 
     def set_spot(self, count):
@@ -253,12 +257,12 @@ class Markets(Unattended):
         now = status(self.lab)
         ahead_usd = now["worst_hourly_usd"] * (now["seconds_left"] + 90) / 3600
         assert now["deadline"] == deadline and now["spent_usd"] + ahead_usd <= self.BUDGET
-        for host in self.hosts.values():
-            assert json.loads(host.run("cat /run/ec2ddp/guard.json").stdout)["deadline"] <= deadline
+        for call in launches(self.lab):
+            assert f'"deadline": {deadline}' in base64.b64decode(call.params["UserData"]).decode()
 
     def finish(self):
         super().finish()
-        self.lab.ec2ddp("train", *JOB, "--fresh", "--detach", "--", self.layout, 10**6, *PACE)
+        self.lab.ec2ddp("train", *JOB, "--fresh", "--detach", "--", self.layout, 10**6, *PACE, *self.ARGS)
         self.run_id = status(self.lab)["runs"][-1]["id"]
         self.recover(time.time())
         self.begin_a_return()

@@ -1,4 +1,4 @@
-"""Seeds of tests/lab/chaos.py: each layout, on demand and on spot, attended, unattended and changing markets."""
+"""Seeds of tests/lab/chaos.py: each layout, on either market and on both, attended and unattended."""
 
 import pytest
 

@@ -196,6 +196,12 @@ def test_ranks_whose_steps_never_meet_still_get_saves(two_nodes):
     assert two_nodes.runs()[0]["saves"] == 1
 
 
+def test_a_built_in_trainer_tells_its_steps(one_node):
+    one_node.ec2ddp("train", "singlegpu", 2, 1)
+    [run] = one_node.runs()
+    assert run["total_steps"] == run["step"] > 0
+
+
 def test_status_has_the_step_and_a_silent_job_that_steps_is_not_hung(one_node):
     job = "while not (marks / 'enough').exists(): steps(1, 0.25)"
     train(one_node, job, "--hang-timeout", "1s", "--detach")
@@ -345,3 +351,17 @@ def test_rank_0_prepares_a_checkpoint_goes_elsewhere_and_a_missing_file_is_expla
     assert result.stdout.count("] step 1") == 2 and (folder / "older").exists(), result.stdout
     assert "best.pt is on node0, but not on node1" in result.stderr and "LOCAL_RANK 0" in result.stderr
     assert json.loads((fetched(two_nodes) / "run.json").read_text())["saves"] >= 1
+
+
+def test_the_pace_counts_evaluations_and_a_run_that_will_be_late_is_told(one_node):
+    job = """
+        import ec2ddp_job
+        ec2ddp_job.set_steps(1000)
+        steps(10, 0.01), time.sleep(4)
+        steps(290, 0.01), time.sleep(600)
+    """
+    train(one_node, job, "--detach", "--finish-by", "20s", "--steps", 10_000)
+    run = wait_until(lambda: (one := one_node.runs()[0])["step"] == 300 and one)
+    pace_s = run["seconds_left"] / (10_000 - run["step"])
+    assert run["total_steps"] == 10_000 and pace_s > 4 / 300
+    assert "past its finish time" in run["late"] and run["needed_usd"] is None

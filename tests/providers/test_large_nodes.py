@@ -48,7 +48,7 @@ def test_nccl_s_choice_is_read_from_its_log(tmp_path, log, expected):
 
 def test_a_private_door_that_stays_silent_is_given_up_early(monkeypatch):
     session, pauses = Mock(), []
-    session.cluster.hosts = []
+    session.cluster.present = []
     session.open.side_effect = SilentError("bastion", "Check that your VPN leads there.")
     monkeypatch.setattr(logins, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
     with pytest.raises(HostError, match="VPN"):

@@ -1,12 +1,21 @@
 """What recovery may launch, and which nodes it keeps."""
 
+import json
 import time
 from dataclasses import replace
 
 from ec2ddp.clusters.providers.ec2 import meter
 from ec2ddp.clusters.providers.ec2.inventory import Instance
-from ec2ddp.clusters.providers.ec2.limits import is_within_budget, with_deadline
-from ec2ddp.clusters.providers.ec2.record import MAX_SPARES, MAX_TAG_VALUE, Record, Spare
+from ec2ddp.clusters.providers.ec2.limits import awaiting_nodes, is_within_budget, once_begun, with_deadline
+from ec2ddp.clusters.providers.ec2.record import (
+    BEGUN,
+    MAX_SPARES,
+    MAX_TAG_VALUE,
+    Record,
+    Spare,
+    as_tags,
+    read_record,
+)
 from ec2ddp.clusters.providers.ec2.replacing import sorted_out
 from ec2ddp.model.cluster import Host
 from ec2ddp.model.prices import Price
@@ -54,3 +63,27 @@ def test_a_replacement_or_a_move_that_was_cut_short_is_taken_up_and_not_repeated
     assert sorted_out([instance("bastion", 1), *old], [old[1].id], 2) == ([old[0]], [old[1]])
     assert sorted_out([*old, new], [], 2) == ([old[0], new], [old[1]])
     assert sorted_out([old[0], *moved], [], 2) == (moved, [old[0]])
+
+
+def test_a_waiting_bastion_s_limits_only_get_shorter_and_keep_the_budget():
+    began = time.time()
+    waiting = awaiting_nodes(budgeted(began, ttl_s=20 * 3600, unattended=True), int(began) + 50 * 3600)
+    rate, alone = meter.full_rate(waiting, worst_case=True), meter.bastion_rate(waiting)
+    assert 39.8 < 50 * alone + rate * (waiting.deadline - waiting.wait_until) / 3600 <= 40
+    begun = once_begun(waiting, [])
+    assert 39.8 < rate * (begun.deadline - began) / 3600 <= 40
+
+    def read(limits):
+        return read_record({"Tags": as_tags({**waiting.tags(), BEGUN: json.dumps(limits)})})
+
+    assert read(None).deadline == waiting.deadline == read([None, waiting.deadline + 1]).deadline
+    assert (read([begun.expires, begun.deadline]).deadline, read([1, 1]).wait_until) == (begun.deadline, 0)
+
+
+def test_a_node_that_stands_in_for_spot_is_metered_at_its_own_price():
+    record, node = budgeted(0, fallback=True), instance("node0", 0)
+    spot, on_demand = (
+        meter.spent(record, [replace(node, host=replace(node.host, market=market))], 3600)
+        for market in ("spot", "on-demand")
+    )
+    assert round(on_demand - spot, 9) == 2

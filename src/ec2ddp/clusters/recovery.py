@@ -14,7 +14,7 @@ from ec2ddp.node.agent.run_calls import describe_run
 from ec2ddp.remote.session import Session
 
 MAX_PAUSE_S = 60
-# For what goes wrong on a host, which a second try often mends.
+# For what goes wrong on a host, which a second try often mends. They count only in a row.
 MAX_FAILURES = 5
 WATCH_EVERY_S = 2
 # Replaces these instances, until the event says that it need not.
@@ -34,7 +34,7 @@ def recover(
         try:
             return replacer.replace(doomed, time.monotonic() - began)
         except (TryLaterError, HostError) as error:  # Likely just after AWS has reclaimed a node.
-            failures += isinstance(error, HostError)
+            failures = failures + 1 if isinstance(error, HostError) else 0
             if failures == MAX_FAILURES or time.monotonic() - began + pause_s > patience_s:
                 raise TryLaterError(f"{error}\n`ec2ddp resume` tries again.") from None
             say(f"{str(error).splitlines()[0]} Trying again in {format_duration(pause_s)}")

@@ -114,7 +114,7 @@ def test_on_demand_fills_in_and_makes_way_for_spot(account):
     run_id = lab.ec2ddp("train", "--enqueue", *job).stdout.strip()
     await_log(hosts["node0"], log_of(run_id), "step 3 ")
     assert "past its finish time" in (late := read_until(posts, "cannot end in time")) and "up to $" in late
-    assert "cannot end in time: it needs at least" in lab.ec2ddp("status").stdout
+    assert "cannot end in time: by a first estimate" in lab.ec2ddp("status").stdout
     lab.ec2ddp("stop")
 
     run_id = lab.ec2ddp("train", "--enqueue", *ASKED, "--notify", "--", 10**6, 0.1).stdout.strip()
@@ -201,30 +201,35 @@ def test_with_time_to_spare_on_demand_nodes_are_let_go_once_the_pace_is_known(ac
     wait_until(lambda: "It waits for spot for up to 19h" in lab.ec2ddp("status").stdout, 90)
     wait_until(lambda: not nodes(lab))
     assert "is due by" in lab.ec2ddp("status").stdout
+    lab.fail("DescribeImages", "Unavailable", 8, status=503)  # As many as one call tries.
     set_spot(lab, None)
-    await_log(bastion_of(lab), f"{QUEUE}/log", "with 1 spot node")
+    log = bastion_of(lab).path(f"{QUEUE}/log")
+    wait_until(lambda: "with 1 spot node" in log.read_text(), 240)
+    assert "AWS refused DescribeImages" in log.read_text()
     lab.ec2ddp("down", "--yes")
     assert left_on_ec2(lab) == EMPTY
 
 
 @pytest.mark.soak
-def test_with_no_time_for_another_loss_all_nodes_leave_spot(account):
+@pytest.mark.parametrize("loss", ["spot_notice", "vanish"])
+def test_with_no_time_for_another_loss_all_nodes_leave_spot(account, loss):
     lab = account
     hosts = up(lab, "--nodes", 2, *FALLBACK, "--unattended")
     job = [*ASKED, "--finish-by", "70s", "--steps", 300, "--", 300, 0.2]
     run_id = lab.ec2ddp("train", "--enqueue", *job).stdout.strip()
     await_log(hosts["node0"], log_of(run_id), "step 30 ")
-    hosts["node1"].spot_notice()
+    getattr(hosts["node1"], loss)()
     await_log(hosts["bastion"], f"{QUEUE}/log", "with 2 on-demand nodes")
     lab.ec2ddp("logs", "--follow")
-    assert markets(lab) == ["on-demand"] * 2
-    assert_no_step_twice(lab, 300)
+    assert markets(lab) == ["on-demand"] * 2 and status(lab)["runs"][0]["attempts"] == 2
+    if loss == "spot_notice":
+        assert_no_step_twice(lab, 300)
 
 
 def test_the_bastion_waits_for_the_first_nodes(account):
     lab = account
     lab.set_capacity(KIND, "*", 0)
-    tags = [word for number in range(10) for word in ("--tag", f"key{number}=value")]
+    tags = [word for number in range(9) for word in ("--tag", f"key{number}=value")]
     flags = ["--nodes", 2, "--detach", "--wait", "3h", "--ttl", "1h", "--yes", *STORE, *tags]
     started = lab.ec2ddp("run", *ASKED, *flags, "--env", "UNTIL=/tmp/end", "--", 5)
     assert "the bastion waits for them until" in started.stderr and not nodes(lab)

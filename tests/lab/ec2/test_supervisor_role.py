@@ -21,7 +21,7 @@ from tests.lab.test_harness import PYTORCH, images, launch, new_group, refusal
 
 BUCKET, ZONE, DENIED = "ec2ddp-team", "us-west-2a", "UnauthorizedOperation"
 PROGRESS = ["spent", "metered-at", "metered-nodes", "metered-bastions", "launches", "replacements"]
-PROGRESS += ["subnet", "placement-group"]
+PROGRESS += ["subnet", "placement-group", "begun"]
 
 
 def client(lab, credentials, service="ec2"):

@@ -191,7 +191,9 @@ class RunInfo:
     @property
     def market_hours(self) -> dict[str, float] | None:
         """The hours of single nodes on each market, with their boots after a change."""
-        return self.market_use.hours(self.ended or time.time()) if self.market_use else None
+        stopped = self.halted_at or (self.timing.stepped_at if self.timing else 0)
+        until = self.ended or (time.time() if self.state == "running" else stopped)
+        return self.market_use.hours(until) if self.market_use else None
 
     @property
     def cost_usd(self) -> float | None:
@@ -203,7 +205,7 @@ class RunInfo:
     @property
     def saved_usd(self) -> float | None:
         """How much less it has cost than the same work would have, undisturbed on on-demand nodes."""
-        if not (self.market_use and (rates := self.market_use.rates)):
+        if self.state == "queued" or not (self.market_use and (rates := self.market_use.rates)):
             return None
         first_setup_s = self.lost_s.get("setup", 0) / max(1, self.attempts)
         calm_s = max(0, self.duration_s - sum(self.lost_s.values()) + first_setup_s)

@@ -78,7 +78,7 @@ class Coordinator:
         self._wires: dict[str, Wire] = {}
         self._quiet_s: dict[str, float] = {}
         self._first_to_fail: str | None = None
-        self._order, self._has_gpus = 0, False
+        self._order, self._has_gpus, self._is_ending = 0, False, False
 
     def attend(self, node: str, wire: Wire) -> None:
         """Listen to one node until its connection ends."""
@@ -95,8 +95,14 @@ class Coordinator:
         self._reports.put((node, StepReport("lost")))
 
     def switch(self, patience_s: float) -> bool:
-        """End the attempt with no step lost, if that can be done within this time."""
-        return bool((stop := self._wind_down) and stop.switch(patience_s))
+        """End the attempt with no step lost, if that can be done within this time or it is ending anyway."""
+        give_up_at = time.monotonic() + patience_s
+
+        def is_ending() -> bool:
+            stop = self._wind_down
+            return self._is_ending or bool(stop and stop.switch(max(1, give_up_at - time.monotonic())))
+
+        return parallel.wait_until(is_ending, patience_s, BEAT_S)
 
     def start(self) -> None:
         for loop in (self._conduct, self._beat):
@@ -268,6 +274,7 @@ class Coordinator:
         outcome = outcome or (
             first_real_error(exits) if exits else failed(None, "no node could say why it failed")
         )
+        self._is_ending = not _is_failure(outcome)
         if exits or len(self._wires) < len(self._plan.peers):
             outcome = self._take_last_save(outcome, ended.is_saved)
         return outcome, _is_failure(outcome) and not waiting

@@ -31,6 +31,8 @@ NOTICES_APART_S = 15
 CHANGES_AFTER_DECLINE = 6
 # A job that cannot be asked is moved at a checkpoint of its own, if one is due within half of this.
 SAVE_PATIENCE_S = 120
+# What is allowed for storing a run that has not saved yet.
+UNTIMED_SAVE_S = 300
 
 # For the moves that give up healthy nodes: their market, and that of their successors.
 _SWITCHES = {"pause": (ON_DEMAND, None), "return_to_spot": (ON_DEMAND, SPOT), "leave_spot": (SPOT, ON_DEMAND)}
@@ -54,7 +56,9 @@ class MarketMoves:
         self._is_repeated = bool(self._switch)
         self._work: Future[Switched] | None = None
         self._boot_s: float | None = None
-        self._change_s = self._not_before = 0.0
+        self._change_s = self._retry_at = 0.0
+        # By the market of the new nodes, when a switch may next be tried.
+        self._not_before: dict[str | None, float] = {}
         self._said = ""
         self.move: Move = "stay"
         self.note: str | None = None
@@ -107,7 +111,10 @@ class MarketMoves:
         boots = [
             joined - node.launched
             for node in fit
-            if node.launched and node.name in answers and (joined := answers[node.name].joined)
+            # An image that was made of a node brings that one's time along.
+            if node.launched
+            and node.name in answers
+            and (joined := answers[node.name].joined or 0) > node.launched
         ]
         self._boot_s = max(boots, default=self._boot_s)
         restart_s = max(map(_restart_s, self._schedule.taken), default=0)
@@ -122,9 +129,10 @@ class MarketMoves:
     def _begin(self, fit: list[Member], old: str, new: str | None) -> None:
         runs, leaving = self._schedule.taken, [str(node.id) for node in fit if node.market == old]
         is_ready = new == ON_DEMAND or (runs and all(map(_can_save_soon, runs)))
-        if leaving and is_ready and time.monotonic() >= self._not_before:
+        if leaving and is_ready and time.monotonic() >= self._not_before.get(new, 0):
             patience_s = SAVE_PATIENCE_S + 2 * max((run.step_seconds or 0 for run in runs), default=0)
-            overlap_s = patience_s + 2 * max((run.save_seconds or 0 for run in runs), default=0) + 60
+            saves_s = [UNTIMED_SAVE_S if run.save_seconds is None else run.save_seconds for run in runs]
+            overlap_s = patience_s + 2 * max(saves_s, default=0) + 60
             current = [node.id for node in self._poll.roster.nodes if node.id]
             self._keep(Switch(current, leaving, new, patience_s, overlap_s))
             self._is_repeated = False
@@ -132,7 +140,7 @@ class MarketMoves:
 
     def _carry_on(self, provider: CloudAccess, order: Switch) -> None:
         if not self._work:
-            if time.monotonic() >= self._not_before:
+            if time.monotonic() >= self._retry_at:
                 doomed = sorted(self._replacement.doomed - set(order.leaving))
                 order, self._is_repeated = replace(order, is_repeated=self._is_repeated), True
                 self._work = parallel.background(provider.switch, order, doomed, self._say_once)
@@ -142,7 +150,7 @@ class MarketMoves:
                 result = work.result()
             except Exception as error:
                 self._say_once(f"warning: {explain(error)}")
-                self._not_before = time.monotonic() + RETRY_S
+                self._retry_at = time.monotonic() + RETRY_S
                 return
             self._keep(replace(order, is_done=True) if result == "done" else None)
             self._replacement.doomed.difference_update([] if self._switch else order.leaving)
@@ -150,7 +158,7 @@ class MarketMoves:
             pause_s = (
                 CHANGES_AFTER_DECLINE * self._change_s if is_declined else min(TRY_EVERY_S, self._change_s)
             )
-            self._not_before = time.monotonic() + pause_s
+            self._not_before[order.market] = time.monotonic() + pause_s
             if is_declined:
                 self._say("A run has not come to a save in time, so the nodes stay as they are")
 

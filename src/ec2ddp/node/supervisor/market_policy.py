@@ -52,7 +52,9 @@ def choose_move(now: Situation) -> Move:
     saved_each_s, change_cost = now.on_demand * (1 - now.spot_share), now.nodes * now.change_s
     if saved_each_s * SPOT_ODDS * min(spare_s - now.change_s, work_s) > change_cost:
         return "pause"
-    if may_risk_spot and saved_each_s * min(work_s, SPOT_LIFE_S) > change_cost:
+    # The cluster's deadline binds a run with no finish time too, unless it is missed either way.
+    is_tight = work_s < now.ends_in_s < SLOWER * work_s + 2 * now.change_s
+    if may_risk_spot and not is_tight and saved_each_s * min(work_s, SPOT_LIFE_S) > change_cost:
         return "return_to_spot"
     return "stay"
 

@@ -38,14 +38,14 @@ class Switch:
     current: list[str]
     leaving: list[str]
     market: str | None
-    # How long a run gets to come to a save, and how long old and new nodes may bill together.
+    # How long a run gets to come to a save, and the least time for which the old nodes must last.
     patience_s: float
     overlap_s: float
     is_done: bool = False
     is_repeated: bool = False
 
 
-# It is "refused" where nothing was launched, and "declined" where a run could not be saved in time.
+# It is "refused" where no nodes could be launched, and "declined" where a run could not be saved in time.
 Switched = Literal["done", "refused", "declined"]
 
 

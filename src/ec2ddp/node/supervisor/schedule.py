@@ -21,8 +21,8 @@ class Schedule:
     def __init__(self, tickets: Tickets, notifier: Notifier) -> None:
         self._tickets, self._notifier = tickets, notifier
         self._next_at = 0.0
-        # The runs that have been called late, each with the deadline at the time.
-        self._told: dict[str, float | None] = {}
+        # The runs that have been called late, each with the deadline then and whether its pace was known.
+        self._told: dict[str, tuple[float | None, bool]] = {}
         self.dues: list[Due] = []
         # Those that have their nodes, as they stand.
         self.taken: list[RunInfo] = []
@@ -40,10 +40,10 @@ class Schedule:
         late = [
             (ticket, why)
             for ticket in queue
-            if self._told.get(ticket.id, -1) != bounds.deadline
+            if self._told.get(ticket.id) != (bounds.deadline, dues[ticket.id].is_known)
             and (why := forecast.with_forecast(ticket.about, dues[ticket.id], bounds, now).late)
         ]
-        self._told.update((ticket.id, bounds.deadline) for ticket, _ in late)
+        self._told.update((ticket.id, (bounds.deadline, dues[ticket.id].is_known)) for ticket, _ in late)
         # One post for each webhook, however long its sweep.
         for webhook in dict.fromkeys(self._notifier.webhook_of(ticket) for ticket, _ in late):
             (first, why), *others = (one for one in late if self._notifier.webhook_of(one[0]) == webhook)

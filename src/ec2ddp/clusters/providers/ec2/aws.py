@@ -18,7 +18,7 @@ import botocore.exceptions as failures
 from botocore.config import Config
 
 from ec2ddp.core.store.aws_session import session_for
-from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.errors import Ec2ddpError, TryLaterError, UsageError
 
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client
@@ -186,7 +186,7 @@ def explain(error: failures.ClientError | failures.BotoCoreError) -> Ec2ddpError
     if isinstance(error, failures.SSOError | failures.TokenRetrievalError) or code(error) in _EXPIRED:
         return Ec2ddpError(f"Your AWS credentials have expired. {_LOG_IN}")
     if isinstance(error, failures.ConnectionError | failures.HTTPClientError):
-        return Ec2ddpError(f"AWS cannot be reached: {error} Check the network and the region's name.")
+        return TryLaterError(f"AWS cannot be reached: {error} Check the network and the region's name.")
     if not isinstance(error, failures.ClientError):
         return Ec2ddpError(f"AWS is not set up correctly: {error}")
     said = error.response.get("Error", {}).get("Message", "").partition("Encoded authorization")[0].strip()
@@ -197,10 +197,13 @@ def explain(error: failures.ClientError | failures.BotoCoreError) -> Ec2ddpError
         advice = advice or "`ec2ddp iam-policy` prints the policy to ask your administrator for."
         return Ec2ddpError(f"You are not permitted to call {error.operation_name}: {said}\n{advice}")
     if code(error) in ("RequestLimitExceeded", "Throttling"):
-        return Ec2ddpError(
+        return TryLaterError(
             f"AWS keeps throttling {error.operation_name}. Wait a minute and repeat the command."
         )
-    return Ec2ddpError(f"AWS refused {error.operation_name} with {code(error)}: {said}\n{advice}".strip())
+    is_passing = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+    return (TryLaterError if is_passing else Ec2ddpError)(
+        f"AWS refused {error.operation_name} with {code(error)}: {said}\n{advice}".strip()
+    )
 
 
 @contextlib.contextmanager

@@ -78,9 +78,11 @@ def propose(
     if (alive or inventory.key_pairs) and not before:
         raise DamagedError(NO_RECORD)
     spec = replace(spec, gpus=(), instance_type=query.types or spec.instance_type)
+    # Consent is a cluster's. It does not pass to a new one that is described under the same name.
+    has_consent = bool(before and before.fallback and (alive or spec.spot is None))
     if before:
         spec = _continuing(spec, before, bool(alive))
-    when_done, spec = _when_done(spec, before), replace(spec, fallback=_fallback(spec, before))
+    when_done, spec = _when_done(spec, before), replace(spec, fallback=_fallback(spec, has_consent))
     size = spec.nodes or 1
     wanted = [*([BASTION] if spec.bastion is not False else []), *map(node_name, range(size))]
     missing_ranks = [rank for rank in range(size) if node_name(rank) not in alive]
@@ -175,11 +177,11 @@ def _check_block(starts: int | None, ends: int, spec: ClusterSpec) -> None:
         )
 
 
-def _fallback(spec: ClusterSpec, before: Record | None) -> str | None:
+def _fallback(spec: ClusterSpec, has_consent: bool) -> str | None:
     """Return "on-demand" if a person allows such nodes in place of spot, now or since an earlier `up`."""
     if spec.fallback == ON_DEMAND and spec.spot is None:
         raise SettingError("fallback", "it says what stands in for spot nodes. Add --spot.")
-    is_allowed = spec.fallback == ON_DEMAND if spec.fallback else before and before.fallback
+    is_allowed = spec.fallback == ON_DEMAND if spec.fallback else has_consent
     return ON_DEMAND if is_allowed and spec.spot else None
 
 

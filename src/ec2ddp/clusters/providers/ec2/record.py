@@ -209,8 +209,8 @@ class Record:
         values = dict(zip((one.name for one in fields(self)), astuple(self), strict=True))
         del values["user_tags"]
         values["more"] = {name: values.pop(name) for name in _IN_ONE_TAG}
-        if self.wait_until is not None:  # An unattended cluster has no profile, which leaves one tag free.
-            values["begun"] = values.pop("instance_profile")
+        if self.wait_until is not None:  # It takes one of the user's ten.
+            values["begun"] = None
         return {_key(name): json.dumps(value) for name, value in values.items()}
 
 

@@ -41,6 +41,10 @@ class RetiringNodes:
         return not any(one.is_busy for one in self._statuses.values())
 
     @property
+    def all_answer(self) -> bool:
+        return all(instance.id in self._statuses for instance in self._old)
+
+    @property
     def may_overlap(self) -> bool:
         """Whether they may run beside new nodes: each must answer, and be idle or have a notice."""
         statuses = [self._statuses.get(instance.id) for instance in self._old]
@@ -120,12 +124,16 @@ class RetiringNodes:
 
 
 def stop_runs_on(session: Session, order: Switch, doomed: Collection[str]) -> bool:
-    """End the runs on nodes that are to leave, each at a step that is saved. False if one trains on."""
+    """End the runs on nodes that are to leave, each at a step that is saved. False if one trains on.
+
+    One of those nodes that does not answer has lost its runs either way.
+    """
     nodes = [node for node in session.open().cluster.nodes if node.state == "running"]
     leaving = [node for node in nodes if node.id in order.leaving]
-    statuses = session.each(leaving, lambda node: session.call(node, node_status))
+    statuses, silent = session.each_that_answers(leaving, lambda node: session.call(node, node_status))
     runs = sorted({run for status in statuses.values() for run in status.going})
     stopped, errors = session.each_that_answers(
-        nodes if runs else [], lambda node: session.call(node, stop_for_switch, runs, order.patience_s)
+        [node for node in nodes if runs and node not in silent],
+        lambda node: session.call(node, stop_for_switch, runs, order.patience_s),
     )
-    return all(stopped.values()) and all(node.id in doomed for node in errors)
+    return all(stopped.values()) and all(node.id in (*doomed, *order.leaving) for node in errors)

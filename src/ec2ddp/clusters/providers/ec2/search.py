@@ -29,7 +29,7 @@ from ec2ddp.errors import Ec2ddpError, NoCapacityError
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.cost import Choice
 from ec2ddp.model.units import format_duration, format_time, format_usd, parse_duration
-from ec2ddp.settings.cluster import ClusterSpec, DetachedSpec
+from ec2ddp.settings.cluster import MAX_TAGS, ClusterSpec, DetachedSpec
 
 FIRST_PAUSE_S, MAX_PAUSE_S = 5, 120
 # How long after a Capacity Block's start its nodes are still waited for.
@@ -96,7 +96,8 @@ class Search:
     def __init__(self, places: Sequence[Aws], label: Label, spec: ClusterSpec, console: Console) -> None:
         self._places, self._label, self._spec = places, label, spec
         self._console = _NoRepeatsConsole(inner=console)
-        self._is_detached, self._has_tried = isinstance(spec, DetachedSpec), False
+        self._can_hand_over = isinstance(spec, DetachedSpec) and not places[1:] and len(spec.tags) < MAX_TAGS
+        self._has_tried = False
         self._types = catalog.types_with(places, spec.gpus) if spec.gpus else []
 
     def change(self, inventory: Inventory, admit: Callable[[], Cluster | None]) -> Change:
@@ -119,7 +120,8 @@ class Search:
         if waiting := self._waiting_on_bastion(survey):
             summary += describe_wait(waiting.options[0].record)
         elif self._spec.wait and p.changes_hosts:
-            where = " on this machine, as a bastion can wait in one region alone" if self._is_detached else ""
+            limit = f" here, since a bastion waits only with one region and under {MAX_TAGS} tags"
+            where = limit if isinstance(self._spec, DetachedSpec) else ""
             summary.append(
                 f"Waits up to {self._spec.wait} for capacity{where}. The limits count from the launch"
             )
@@ -207,7 +209,7 @@ class Search:
         """Return the proposal for a bastion alone, if that is to wait for nodes which cannot be had now."""
         (_, p), spec = self._tries(survey.candidates)[0], self._spec
         starts = catalog.block_start(p.reservation)
-        if not (self._is_detached and (spec.wait or starts)) or self._places[1:] or survey.inventory.alive:
+        if not (self._can_hand_over and (spec.wait or starts)) or survey.inventory.alive:
             return None
         until = time.time() + parse_duration(spec.wait, "wait") if spec.wait else (starts or 0) + BLOCK_LATE_S
         # A try that has failed leaves nothing, unless the cluster has had hosts before.

@@ -93,7 +93,7 @@ def test_spot_p5_is_allowed_by_either_quota(monkeypatch, values):
 
 def test_a_refused_key_is_not_tried_often_enough_for_openssh_to_shut_it_out(monkeypatch):
     session, pauses = Mock(), []
-    session.cluster.hosts = []
+    session.cluster.present = []
     session.open.side_effect = [*[KeyRefusedError("bastion", "not yet")] * 20, session]
     monkeypatch.setattr(logins, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
     logins.wait_for_ssh(session, None, Console())

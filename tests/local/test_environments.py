@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -12,10 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from ec2ddp import Job
+from ec2ddp import Job, UsageError
+from ec2ddp.node.environment import reads
 from ec2ddp.runs.environments import choose
 from ec2ddp.runs.registries import login_for
+from ec2ddp.runs.resolving import files_of
+from ec2ddp.runs.shell_jobs import accelerate_settings
+from ec2ddp.settings.job import sweep_axes
 from tests.lab.harness import web
+from tests.metric_files import write
 from tests.reading import assert_refused, echoes
 
 UV = Path(sys.executable).with_name("uv")
@@ -70,9 +76,7 @@ def test_a_lock_file_is_installed_by_uv_once_with_its_extras_and_groups(project)
     assert_refused(project.direct("uses.py", "--extra", "less", check=False), 2, "no extra less. It has more")
 
     (project.project / "pyproject.toml").write_text(PYPROJECT % '"alpha", "beta"')
-    assert_refused(project.direct("uses.py", "--requirements", "uv.lock", check=False), 2, "Run `uv lock`")
-    stale = project.direct("uses.py")
-    assert "warning: uv.lock could not be installed" in stale.stdout and "HAS torch" in stale.stdout
+    assert_refused(project.direct("uses.py", check=False), 2, "Run `uv lock`")
     lock(project)
     assert "HAS alpha beta torch" in project.direct("uses.py").stdout
 
@@ -83,48 +87,169 @@ def test_a_bare_pyproject_is_laid_over_the_node_s_packages_for_torchrun_too(proj
 
 
 @pytest.mark.parametrize(
-    ("present", "job", "file", "is_optional"),
+    ("present", "job", "file"),
     [
-        ("requirements.txt uv.lock", {}, "requirements.txt", False),
-        ("environment.yml uv.lock", {}, "environment.yml", False),
-        ("uv.lock", {}, "uv.lock", True),
-        ("", {}, "pyproject.toml", True),
-        ("uv.lock", {"extra": "more"}, "uv.lock", False),
-        ("uv.lock", {"setup": "pixi install"}, None, False),
-        ("uv.lock", {"image": "pytorch/pytorch"}, None, False),
-        ("uv.lock", {"image": "torch.sif"}, "uv.lock", True),
-        ("uv.lock", {"command": "uv sync && uv run t.py"}, None, False),
+        ("requirements.txt uv.lock", {}, "requirements.txt"),
+        ("environment.yml uv.lock", {}, "environment.yml"),
+        ("uv.lock", {}, "uv.lock"),
+        ("", {}, "pyproject.toml"),
+        ("uv.lock", {"extra": "more"}, "uv.lock"),
+        ("uv.lock", {"setup": "pixi install"}, None),
+        ("uv.lock", {"image": "pytorch/pytorch"}, None),
+        ("uv.lock", {"image": "torch.sif"}, "uv.lock"),
+        ("uv.lock", {"command": "uv sync && uv run t.py"}, None),
+        ("poetry.lock", {"requirements": "pyproject.toml"}, "pyproject.toml"),
     ],
 )
-def test_which_file_is_chosen(tmp_path, present, job, file, is_optional):
+def test_which_file_is_chosen(tmp_path, present, job, file):
     (tmp_path / "pyproject.toml").write_text(PYPROJECT % '"alpha"')
     for name in present.split():
         (tmp_path / name).touch()
-    chosen = choose(Job(project=tmp_path, **job))
-    assert (chosen.requirements_file, chosen.is_setup_optional) == (file, is_optional)
+    assert choose(Job(project=tmp_path, **job)).requirements_file == file
+
+
+def test_a_job_never_runs_on_other_packages_than_its_project_asks_for(project, tmp_path):
+    (wheel := tmp_path / "index/alpha-1-py3-none-any.whl").rename(tmp_path / "aside")
+    failed = project.direct("uses.py", check=False)
+    assert failed.returncode == 1 and "HAS" not in failed.stdout and "alpha" in failed.stderr
+    (tmp_path / "aside").rename(wheel)
+    assert "HAS alpha torch" in project.direct("uses.py").stdout, "a failure is not remembered"
+    (project.project / "poetry.lock").touch()
+    assert_refused(project.direct("uses.py", check=False), 2, "poetry install", "--no-setup")
+    (project.project / "poetry.lock").unlink()
+    (project.project / "pyproject.toml").write_text("[project")
+    assert_refused(project.direct("uses.py", check=False), 2, "pyproject.toml cannot be read")
+
+
+def test_setup_runs_again_when_what_it_has_read_changes_and_only_then(project):
+    files = {
+        "requirements.txt": "--requirement \\\r\n needs/all  # of them\r\n".encode("utf-16"),
+        "needs/all": b"alpha\n",
+        "tools/prepare.py": b"import helper, os; open('made', 'w').write(helper.text(os.listdir('parts')))",
+        "tools/helper.py": b"def text(parts): return open('conf' + 'ig').read() + str(len(parts))",
+        "config": b"first",
+        "parts/a": b"",
+    }
+    write(project.project, files)
+    job = ["train", "--requirements", "requirements.txt", "--setup", "python tools/prepare.py"]
+
+    def after(changes):
+        write(project.project, changes)
+        output = project.ec2ddp(*job, "--command", "echo $(cat made) $(python uses.py)").stdout
+        return "setup:" in output, output.splitlines()[-1].removeprefix("[node0] ")
+
+    assert after({}) == (True, "first1 HAS alpha torch")
+    assert after({"echo.py": b"", "new.py": b"", "docs/new.md": b""}) == (False, "first1 HAS alpha torch")
+    assert after({"config": b"other"}) == (True, "other1 HAS alpha torch")
+    assert after({"config": b"first"}) == (False, "first1 HAS alpha torch")
+    assert after({"parts/b": b""}) == (True, "first2 HAS alpha torch")
+    assert after({"needs/all": b"beta\n"}) == (True, "first2 HAS beta torch")
+
+
+@pytest.mark.parametrize("watch", [reads.by_inotify, reads.by_access_times])
+def test_reads_are_seen(tmp_path, watch):
+    names, read = ["a", "b", "d/", "d/c", "e/", "e/f"], set()
+    write(tmp_path, {name: b"x" for name in names if name[-1] != "/"})
+    is_blind = watch is reads.by_access_times and os.statvfs(tmp_path).f_flag & os.ST_NOATIME
+    with watch(str(tmp_path), names, read):
+        subprocess.run(
+            "cat a d/c; ls e; test -e b", shell=True, cwd=tmp_path, check=True, capture_output=True
+        )
+    assert read == (set() if is_blind else {"a", "d/c", "e/"})
+
+
+def test_a_uv_workspace_gives_its_own_packages(project):
+    head = '[project]\nname = "{}"\nversion = "1"\nrequires-python = ">=3.10"\n'
+    files = {
+        "pyproject.toml": '[tool.uv.workspace]\nmembers = ["packages/*"]\n',
+        ".gitignore": "uv.lock\n",
+        # The index has another alpha.
+        "packages/alpha/pyproject.toml": head.format("alpha")
+        + '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n',
+        "packages/alpha/src/alpha/__init__.py": "WHOSE = 'ours'\n",
+        "packages/app/pyproject.toml": head.format("app")
+        + 'dependencies = ["alpha"]\n[tool.uv.sources]\nalpha = {workspace = true}\n',
+        "packages/app/job.py": "import alpha; print('alpha is', alpha.WHOSE)",
+    }
+    write(project.project, {name: text.encode() for name, text in files.items()})
+    lock(project)
+    advice = "--requirements packages/app/pyproject.toml"
+    assert_refused(project.direct("job.py", "--project", "packages/app", check=False), 2, "workspace", advice)
+    assert "alpha is ours" in project.direct("packages/app/job.py", *advice.split()).stdout
+    write(project.project, {"packages/alpha/src/alpha/__init__.py": b"WHOSE = 'edited'"})
+    again = project.direct("packages/app/job.py", *advice.split()).stdout
+    assert "alpha is edited" in again and "installing" not in again
+
+
+def test_an_editable_package_of_another_name_comes_from_each_run_s_own_code(project):
+    files = {
+        "pyproject.toml": b'[project]\nname = "vision"\nversion = "1"\ndynamic = ["dependencies"]\n'
+        b'[tool.setuptools]\npackages = ["vision"]\npackage-dir = {vision = "src"}\n'
+        b'dynamic.dependencies.file = ["needs"]\n',
+        "needs": b"beta",
+        "job.py": b"import beta, vision; print('width', vision.WIDTH)",
+    }
+    project.env["PIP_NO_BUILD_ISOLATION"] = "0"  # To pip, that means "do not isolate".
+    for width in (8, 9):
+        write(project.project, {**files, "src/__init__.py": b"WIDTH = %d" % width})
+        output = project.ec2ddp("train", "--command", "PYTHONPATH= python job.py").stdout
+        assert f"width {width}" in output and ("installing" in output) == (width == 8)
 
 
 @pytest.mark.parametrize(
-    ("files", "job"),
+    "job",
+    [{"command": "bash outer.sh"}, {"script": "t.py", "setup": "cd bin && ./inner"}, {"script": "outer.sh"}],
+)
+def test_a_script_with_crlf_is_refused_however_it_is_reached(tmp_path, job):
+    files = {"t.py": b"", "outer.sh": b"# unused.sh\n. bin/inner\n", "unused.sh": b"true\r\n"}
+    write(tmp_path, {**files, "bin/inner": b"#!/bin/sh\ntrue\r\n"})
+    with pytest.raises(UsageError, match=r"bin/inner .* CRLF"):
+        files_of(Job(project=tmp_path, **job))
+    write(tmp_path, {"bin/inner": b"#!/bin/sh\ntrue\n"})
+    assert "unused.sh" in files_of(Job(project=tmp_path, **job)).files
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
     [
-        ({"uv.lock": ""}, {"setup": "uv sync"}),
-        ({"poetry.lock": ""}, {"setup": "poetry install"}),
-        ({"req/the pins": "", "req/base": "-c 'the pins'", "requirements.txt": "-rreq/base  # all"}, {}),
-        ({"b.in": "", "requirements.txt": "--requirement \\\r\n b.in\r\n".encode("utf-16")}, {}),
-        ({"lib/own/model.py": "", "lib/pyproject.toml": "", "requirements.txt": "./lib"}, {}),
-        ({"lib/kernel.cu": "", "lib/setup.py": "", "requirements.txt": "-e ./lib"}, {}),
-        ({"src/kernel.cpp": "", "pyproject.toml": "", "uv.lock": ""}, {}),
+        ("Distributed_Type: fsdp", "FSDP"),
+        ("distributed_type: NO", "NO"),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config:", "DEEPSPEED"),
     ],
 )
-def test_setup_runs_again_when_a_file_that_it_reads_changes_and_only_then(tmp_path, files, job):
-    for name, content in {**files, "train.py": ""}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    digests = []
-    for name in ("README", "train.py", next(iter(files))):
-        (tmp_path / name).write_text("changed")
-        digests.append(choose(Job("train.py", project=tmp_path, **job)).setup_digest)
-    assert digests[0] == digests[1] != digests[2]
+def test_accelerate_s_kind_is_kept(tmp_path, text, kind):
+    (tmp_path / "accelerate.yaml").write_text(text)
+    job = Job("t.py", project=tmp_path, launcher="accelerate")
+    assert accelerate_settings(job) == {"distributed_type": kind}
+    (tmp_path / "accelerate.yaml").write_text("distributed_type: FSPD")
+    with pytest.raises(UsageError, match="FSPD"):
+        accelerate_settings(job)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sweep_splits_at_its_own_commas_alone(seed):
+    kinds = [
+        "[1,2]",
+        "[[3, 4],[5]]",
+        "{a:1,b:2}",
+        "(0.9,0.99)",
+        "'x,y'",
+        '["]",2]',
+        "it's",
+        "o'k",
+        "1e-3",
+        ":)",
+    ]
+    values = random.Random(seed).sample(kinds[:-1], 4) + kinds[-1:]
+    assert sweep_axes([f"k={', '.join(values)}"]) == {"k": values}
+    with pytest.raises(UsageError, match="bracket"):
+        sweep_axes(["k=[1,2"])
+
+
+def test_a_dry_run_can_be_pasted(project):
+    project.direct("uses.py")
+    pasted = project.direct("uses.py", "--dry-run").stdout
+    assert project.ec2ddp("ssh", "node0", "--", pasted).stdout == "HAS alpha torch\n"
 
 
 def test_a_job_has_the_open_files_that_it_may_and_those_that_the_user_has_chosen(two_nodes):

@@ -38,6 +38,7 @@ GROUPS = (
         "ec2ddp train sft.py --checkpoint out --restarts 3 --resume-args '--resume_from_checkpoint {latest}'",
         "restarts resume_args from_run fresh per_node hang_timeout save_every mirror_every nccl_debug",
     ),
+    Group("Debugging", "ec2ddp train train.py --debug", "debug keep"),
     Group(
         "Many runs",
         "ec2ddp train train.py --sweep lr=0.1,0.01 --gpus-per-run 1 --enqueue",

@@ -24,6 +24,7 @@ from ec2ddp.core.store.protocol import POOL, saves_key
 from ec2ddp.errors import Ec2ddpError, HostError
 from ec2ddp.node.agent import run_calls
 from ec2ddp.node.agent.runner_calls import open_run, probe, start_run
+from ec2ddp.node.environment.reuse import choose_build
 from ec2ddp.node.planning import planner
 from ec2ddp.node.planning.planner import NodeFacts
 from ec2ddp.node.runner.messages import Opening, Start
@@ -117,6 +118,10 @@ def _start_runners(
     ports = client.each(openings, lambda name: client.call(name, open_run, run_id, openings[name]))
     peers = [replace(peer, port=ports[peer.name].runner) for peer in attempt.peers]
     attempt = replace(attempt, peers=peers, token=token, master_port=ports[peers[0].name].master)
+    if attempt.job.setup_digest and not attempt.is_resumed:
+        store = attempt.store if attempt.store and attempt.store.host != peers[0].name else None
+        digest = client.call(peers[0].name, choose_build, run_id, attempt.job.setup_digest, store)
+        attempt = replace(attempt, job=replace(attempt.job, setup_digest=digest))
     starts = {name: Start(attempt, rank, nodes[name], secrets) for rank, name in enumerate(openings)}
     client.each(starts, lambda name: client.call(name, start_run, run_id, starts[name]))
 

@@ -1,10 +1,10 @@
-"""Chooses the file that describes a job's environment, and tells when setup must run again."""
+"""Chooses the file that describes a job's environment, and the tool that installs it."""
 
 import contextlib
+import fnmatch
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,24 +15,25 @@ from ec2ddp import state
 from ec2ddp.console import Console
 from ec2ddp.core.files.documents import write_text
 from ec2ddp.core.files.text import read_text
-from ec2ddp.errors import SettingError
-from ec2ddp.runs.project import scan
+from ec2ddp.core.run.job import OF_INSTALLERS
+from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.runs.shell_jobs import shell_text
 from ec2ddp.settings.job import Job
 
 MAX_FILE_BYTES = 50_000_000
 MAX_GROUP_DEPTH = 20
-LOCK_CHECK_WAIT_S = 20
-# Tools read these without being told to.
+UV_WAIT_S = 20
+# Tools look for these without being told to, so it matters whether they are there.
 _READ_UNASKED = (
     *("pyproject.toml", "setup.py", "setup.cfg", "uv.lock", "uv.toml", ".python-version", "poetry.lock"),
     *("pixi.toml", "pixi.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "Makefile"),
 )
-# What installing a package of the project's own compiles, even where that is editable.
-_NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs")
-_INCLUDE = re.compile(
-    r"^\s*(?:-[rc]\s*|--(?:requirement|constraint)[=\s]+)(.+?)(?:\s+#.*)?\s*$", re.MULTILINE
-)
+# The lock files that only their own tools can install, and the flags for that.
+_OTHER_LOCKS = {
+    "poetry.lock": "--setup 'pip install poetry && poetry install'",
+    "pdm.lock": "--setup 'pip install pdm && pdm sync'",
+    "pixi.lock": "--setup 'pixi install --locked', and `pixi run` in a --command",
+}
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,56 @@ class Environment:
 
     requirements_file: str | None = None
     install_options: tuple[str, ...] = ()
-    is_setup_optional: bool = False
+    is_uv_project: bool = False
     setup_digest: str | None = None
 
 
 def choose(job: Job) -> Environment:
-    """Chooses what to install. A uv.lock or pyproject.toml that was not asked for is allowed to fail."""
     if job.docker_image:
         return Environment()
-    named = job.requirements_file
-    is_free = not (named or job.no_setup or job.setup or job.python or job.activate or job.trainer)
+    file = job.requirements_file
+    is_free = not (file or job.no_setup or job.setup or job.python or job.activate or job.trainer)
     # A shell script that builds its own environment is left to it.
-    file = named or (
-        _found(job) if is_free and not re.search(r"\buv\s+(sync|venv)\b", shell_text(job)) else None
-    )
-    kind, is_optional = os.path.basename(file or ""), bool(file) and not (named or job.extra or job.group)
-    if (job.extra or job.group) and kind not in ("uv.lock", "pyproject.toml"):
-        raise SettingError(
-            "extra" if job.extra else "group",
-            f"it needs a uv.lock or a pyproject.toml, not {file or 'none'}. Name one with --requirements.",
+    if is_free and not re.search(r"\buv\s+(sync|venv)\b", shell_text(job)):
+        file = _found(job)
+    if not file or os.path.basename(file) not in ("uv.lock", "pyproject.toml"):
+        if job.extra or job.group:
+            raise SettingError(
+                "extra" if job.extra else "group",
+                f"it needs a uv.lock or a pyproject.toml, not {file or 'none'}. "
+                "Name one with --requirements.",
+            )
+        return Environment(file, setup_digest=setup_digest(job, file))
+    folder, is_lock = (job.folder / file).parent, os.path.basename(file) == "uv.lock"
+    document, top = _pyproject(folder), _workspace(job, folder)
+    # pip would take a name that uv finds in a folder or an index of its own from the public index.
+    is_uv = is_lock or top != folder or "uv" in _table(document, "tool")
+    options = _options(job, file, document, is_uv)
+    if is_uv and not is_lock and (top / "uv.lock").is_file():
+        options += ("--locked",)
+    return Environment(file, options, is_uv, setup_digest(job, file, options))
+
+
+def _uv(folder: Path, *args: str) -> subprocess.CompletedProcess[str] | None:
+    """Asks this machine's uv, if it has one."""
+    with contextlib.suppress(FileNotFoundError, subprocess.TimeoutExpired):
+        argv = ["uv", *args, "--offline", "--no-python-downloads"]
+        return subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=UV_WAIT_S)
+    return None
+
+
+def _workspace(job: Job, folder: Path) -> Path:
+    """Returns the root of a project's uv workspace, and refuses one that would not be deployed whole."""
+    is_nested = any((above / "pyproject.toml").is_file() for above in folder.parents)
+    if not (is_nested and (asked := _uv(folder, "workspace", "dir")) and not asked.returncode):
+        return folder
+    if not (top := Path(asked.stdout.rstrip("\n")).resolve()).is_relative_to(job.folder):
+        member = folder.relative_to(top)
+        raise UsageError(
+            f"{folder} is a member of the uv workspace in {top}, which has its lock and its other packages. "
+            f"Run ec2ddp from there, with `--requirements {member}/pyproject.toml`."
         )
-    options = _options(job, file) if file and kind in ("uv.lock", "pyproject.toml") else ()
-    digest = setup_digest(job, file, (*options, "optional") if is_optional else options)
-    return Environment(file, options, is_optional, digest)
+    return top
 
 
 def announce(job: Job, chosen: Environment, console: Console) -> None:
@@ -72,31 +100,18 @@ def announce(job: Job, chosen: Environment, console: Console) -> None:
         console.say(f"Not using {job.image}: an Apptainer image is for schedulers alone")
     if not (file := chosen.requirements_file) or job.trainer:
         return
-    tool = {"uv.lock": "uv", "environment.yml": "conda", "environment.yaml": "conda"}.get(
-        os.path.basename(file), "pip"
-    )
+    tool = "uv" if chosen.is_uv_project else "conda" if file.endswith((".yml", ".yaml")) else "pip"
     console.say(f"Environment: {file}, with {tool}")
-    if tool == "uv" and _is_stale(job.folder / file, str(chosen.setup_digest)):
-        problem = f"{file} is out of date with its pyproject.toml. Run `uv lock`."
-        if not chosen.is_setup_optional:
-            raise SettingError("requirements", problem)
-        console.warn(problem)
-
-
-def _is_stale(lock: Path, digest: str) -> bool:
-    """Asks uv whether the lock file is out of date. Without a uv here, the nodes find it out."""
-    if (checked := state.home() / "checked-locks" / digest).exists() or not (uv := shutil.which("uv")):
-        return False
-    argv = [uv, "lock", "--check", "--offline", "--no-python-downloads"]
-    try:
-        status = subprocess.run(
-            argv, cwd=lock.parent, capture_output=True, timeout=LOCK_CHECK_WAIT_S
-        ).returncode
-    except subprocess.TimeoutExpired:
-        return False
-    if not status:
-        write_text(checked, "")
-    return status == 1
+    is_locked = os.path.basename(file) == "uv.lock" or "--locked" in chosen.install_options
+    if is_locked and not (checked := state.home() / "checked-locks" / str(chosen.setup_digest)).exists():
+        # Without a uv here, the nodes find it out.
+        asked = _uv((job.folder / file).parent, "lock", "--check")
+        if asked and asked.returncode == 1:
+            raise SettingError(
+                "requirements", "uv.lock is out of date with its pyproject.toml. Run `uv lock`."
+            )
+        if asked and not asked.returncode:
+            write_text(checked, "")
 
 
 def _found(job: Job) -> str | None:
@@ -104,10 +119,17 @@ def _found(job: Job) -> str | None:
         return None
     if (job.folder / "uv.lock").is_file():
         return "uv.lock"
-    with contextlib.suppress(SettingError):
-        has_dependencies = _table(_pyproject(job.folder), "project").get("dependencies")
-        return "pyproject.toml" if has_dependencies or job.extra or job.group else None
-    return "pyproject.toml" if job.extra or job.group else None
+    for lock, flags in _OTHER_LOCKS.items():
+        if (job.folder / lock).is_file():
+            raise UsageError(
+                f"Only its own tool can install {lock}. Add {flags}. "
+                "`--requirements pyproject.toml` ignores the lock, and --no-setup installs nothing."
+            )
+    document = _pyproject(job.folder)
+    project, tools = _table(document, "project"), _table(document, "tool")
+    is_listed = project.get("dependencies") or "dependencies" in project.get("dynamic", ())
+    is_managed = "dependencies" in _table(tools, "poetry") or "workspace" in _table(tools, "uv")
+    return "pyproject.toml" if is_listed or is_managed or job.extra or job.group else None
 
 
 def _pyproject(folder: Path) -> dict[str, Any]:
@@ -123,19 +145,17 @@ def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
     return table if isinstance(table := document.get(key), dict) else {}
 
 
-def _options(job: Job, file: str) -> tuple[str, ...]:
+def _options(job: Job, file: str, document: dict[str, Any], is_uv: bool) -> tuple[str, ...]:
     """Returns the options for `uv sync`, or else all that pip is to install."""
-    is_lock = os.path.basename(file) == "uv.lock"
-    if is_lock and not (job.extra or job.group):
-        return ()
-    document = _pyproject((job.folder / file).parent)
     project, groups = _table(document, "project"), _table(document, "dependency-groups")
-    extras = _chosen("extra", job.extra, _table(project, "optional-dependencies"))
+    is_dynamic = "optional-dependencies" in project.get("dynamic", ())
+    extras = [] if is_dynamic else _chosen("extra", job.extra, _table(project, "optional-dependencies"))
     grouped = _chosen("group", job.group, groups)
-    if is_lock:
+    if is_uv:
         return (*(f"--extra={name}" for name in job.extra), *(f"--group={name}" for name in job.group))
     listed = list(_expanded(grouped, groups, 0))
-    if "build-system" in document:  # Otherwise it is no package, and pip could not build it.
+    # Otherwise it is no package, and pip could not build it.
+    if "build-system" in document or project.get("dynamic"):
         suffix = f"[{','.join(job.extra)}]" if job.extra else ""
         return ("-e", f"./{os.path.dirname(file)}{suffix}", *listed)
     return tuple(map(str, [*project.get("dependencies", ()), *extras, *listed]))
@@ -166,65 +186,26 @@ def _expanded(items: list[Any], groups: dict[str, Any], depth: int) -> Iterator[
 
 
 def setup_digest(job: Job, file: str | None, options: Sequence[str] = ()) -> str | None:
-    """Hashes the setup commands, and every file of the project that they read, however indirectly."""
+    """Hashes what a setup is told to do. Which files it then reads is seen on the node."""
     commands = () if job.no_setup else job.setup
     if not commands and not file:
         return None
-    digest = hashlib.sha256(repr((commands, file, *options)).encode())
-    for path in sorted(files_read(job, file)):
+    # The node does not see what is looked for at the top of the project, and is not there.
+    sought, beside = (
+        [*_READ_UNASKED, *re.findall(r"[\w.*?-]+", " ".join(commands))],
+        (job.folder / (file or "-")).parent,
+    )
+    present = sorted(
+        {
+            name
+            for folder in (job.folder, beside)
+            for one in sought
+            for name in fnmatch.filter(os.listdir(folder), one)
+        }
+    )
+    settings = sorted(pair for pair in job.env.items() if pair[0].startswith(OF_INSTALLERS))
+    digest = hashlib.sha256(repr((commands, file, options, present, settings)).encode())
+    for path in filter(Path.is_file, [job.folder / file, beside / "pyproject.toml"] if file else []):
         with path.open("rb") as content:
             digest.update(content.read(MAX_FILE_BYTES))
     return digest.hexdigest()
-
-
-def included(folder: Path, file: str | None) -> set[str]:
-    """Lists a requirements file, and those that it names with -r or -c, as pip finds them."""
-    found, pending = set(), [file] if file else []
-    while pending:
-        name = os.path.normpath(pending.pop())
-        if name not in found and (folder / name).is_file():
-            found.add(name)
-            text = read_text(folder / name, MAX_FILE_BYTES).replace("\\\n", "")
-            pending += [
-                os.path.join(os.path.dirname(name), inner.strip("'\"")) for inner in _INCLUDE.findall(text)
-            ]
-    return found
-
-
-def files_read(job: Job, file: str | None) -> set[Path]:
-    commands, top = () if job.no_setup else job.setup, job.folder
-    pending = [top / name for name in included(top, file)]
-    pending += _named_in("\n".join(commands), top)
-    if commands or os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
-        pending += [(top / (file or "-")).with_name(name) for name in _READ_UNASKED]
-    if os.path.basename(file or "") in ("uv.lock", "pyproject.toml"):
-        pending += _sources((top / str(file)).parent, _NATIVE)
-    requirements, seen = {top / name for name in included(top, file)}, set()
-    while pending:
-        path = pending.pop().resolve()
-        if path not in seen and path.is_relative_to(top) and path.is_file():
-            seen.add(path)
-            if path.suffix in (".txt", ".in", ".sh", ".yml", ".yaml") or (
-                path in requirements and path.suffix not in (".lock", ".toml")
-            ):
-                text = read_text(path, MAX_FILE_BYTES)
-                pending += [*_named_in(text, path.parent), *_named_in(text, top)]
-    return seen
-
-
-def _named_in(text: str, folder: Path) -> Iterator[Path]:
-    for line in text.splitlines():
-        yield from (folder / inner.strip("'\"") for inner in _INCLUDE.findall(line))
-        words = re.findall(r"[\w./-]{1,200}", line)
-        for place in (folder / word for word in words):
-            yield place
-            if (place / "pyproject.toml").is_file() or (place / "setup.py").is_file():
-                yield from (place / name for name in _READ_UNASKED)
-                is_editable = {"-e", "--editable"} & set(words)
-                if is_editable or "install" in words or place == folder / words[0]:
-                    # Installed as a copy, a package of the project's own would stay as it was.
-                    yield from _sources(place, _NATIVE if is_editable else (*_NATIVE, ".py"))
-
-
-def _sources(package: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    return [package / name for name in scan(package).files if name.endswith(suffixes)]

@@ -29,6 +29,7 @@ _NO_INPUTS = (
     "mirror_every_s",
     "save_every_s",
     "notify",
+    "debug",
     "steps",
     "resume_args",
     "fresh",

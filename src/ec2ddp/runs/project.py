@@ -1,6 +1,7 @@
 """Lists a project's files to deploy: git's view of it, less .ec2ddpignore and what never travels."""
 
 import functools
+import itertools
 import os
 import re
 import stat
@@ -83,7 +84,7 @@ def scan(folder: Path) -> Project:
     files: Statuses = {}
     leading_out = []
     own_state = os.path.relpath(state.home().resolve(), folder) + "/"  # It holds the clusters' keys.
-    for name in _candidates(folder):
+    for name in itertools.chain(_candidates(folder), ["uv.lock"]):  # Libraries often have git ignore it.
         if name.startswith(own_state):
             continue
         if (ignored and ignored(name)) or _NEVER.search(name) or is_environment(name.rpartition("/")[0]):

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from ec2ddp import state
 from ec2ddp.core.files.copying import discard
 from ec2ddp.core.files.documents import Format
-from ec2ddp.core.files.listing import Entry, Listing, list_files, signature
-from ec2ddp.node.saves.places import folders_of
+from ec2ddp.core.files.listing import Entry, Listing, folders_of, list_files, signature
 
 
 @dataclass

@@ -20,10 +20,14 @@ from ec2ddp.model.units import (
     parse_moment,
 )
 from ec2ddp.runs import environments, project
-from ec2ddp.runs.environments import Environment, included
+from ec2ddp.runs.environments import Environment
 from ec2ddp.runs.project import Project
 from ec2ddp.runs.registries import login_for
-from ec2ddp.runs.shell_jobs import accelerate_file, accelerate_settings, check_shell_script
+from ec2ddp.runs.shell_jobs import (
+    accelerate_file,
+    accelerate_settings,
+    check_shell_scripts,
+)
 from ec2ddp.runs.sweep import check_placeholders
 from ec2ddp.settings.job import Job
 from ec2ddp.settings.trainers import TRAINERS
@@ -53,7 +57,7 @@ def files_of(job: Job) -> Project:
     check_runnable(job)
     found = project.scan(job.folder)
     found.require(job.script and job.entry[0], job.requirements_file)
-    found.require(*sorted(included(job.folder, job.requirements_file)))
+    check_shell_scripts(job, found.files)
     return found
 
 
@@ -75,8 +79,6 @@ def check_runnable(job: Job) -> None:
             raise UsageError(f"{job.script} lies outside {job.folder}. Run ec2ddp from the project's folder.")
         if job.script.endswith(".ipynb"):
             raise UsageError(f"{job.script} is no Python script. Name the one that torchrun would be given.")
-        if job.is_shell:
-            check_shell_script(job)
     if job.script == "torchrun" and (own := next((arg for arg in job.args if arg.endswith(".py")), None)):
         raise UsageError(f"Here torchrun names a built-in trainer. Leave it out: {own} runs under torchrun.")
     if missing := [path for path in job.local_data.values() if not path.exists()]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _ALONE = {
     r"(?s)\baccelerate\s+launch\b(?!.*--machine[-_]rank)": "`accelerate launch` (see --launcher)",
     r"(?ms)^\s*deepspeed\s(?!.*--no_ssh)": "`deepspeed` (see --launcher)",
 }
+_ACCELERATE_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED", "MEGATRON_LM")
 _ACCELERATE_FILES = ("accelerate_config.yaml", "accelerate.yaml", "default_config.yaml")
 
 
@@ -29,15 +31,31 @@ def shell_text(job: Job) -> str:
     return re.sub(r"(?m)^\s*#.*", "", text)
 
 
-def check_shell_script(job: Job) -> None:
-    """Refuses a script whose first line bash, which takes it byte by byte, would not read as text."""
-    with (path := job.folder / str(job.script)).open("rb") as file:
-        for_bash = file.readline(MAX_BYTES).decode(errors="replace")
-    if not read_text(path, MAX_BYTES).startswith(for_bash):
+def check_shell_scripts(job: Job, files: Iterable[str]) -> None:
+    """Refuses a script that bash would misread, if the job's shell text names it, however indirectly."""
+    pending = [job.command or "", *job.setup, str(job.script) if job.is_shell else ""]
+    left = set(files) if any(pending) else set()
+    while pending:
+        text = pending.pop()
+        words = set(re.findall(r"[^\s/'\";|&()<>=]+", text))
+        for name in [name for name in left if name == text or os.path.basename(name) in words]:
+            left.remove(name)
+            if (job.folder / name).is_file() and (script := _as_script(job.folder, name)):
+                pending.append(re.sub(r"(?m)^\s*#.*", "", script))
+
+
+def _as_script(folder: Path, name: str) -> str | None:
+    text = read_text(folder / name, MAX_BYTES)
+    if not (name.lower().endswith((".sh", ".bash")) or re.match(r"#!.*\b(ba|da|z)?sh\b", text)):
+        return None
+    with (folder / name).open("rb") as file:  # bash takes it byte by byte.
+        start = file.read(MAX_BYTES)
+    if b"\r\n" in start or not text.startswith(start.partition(b"\n")[0].decode(errors="replace")):
         raise UsageError(
-            f"{job.script} was saved for Windows, with CRLF or a byte order mark, which bash cannot read. "
+            f"{name} was saved for Windows, with CRLF or a byte order mark, which bash cannot read. "
             "Convert it with `dos2unix`."
         )
+    return text
 
 
 def warn_if_alone(job: Job, nodes: int, console: Console) -> None:
@@ -77,4 +95,16 @@ def accelerate_settings(job: Job) -> dict[str, Any]:
         raise SettingError(
             "accelerate_config", f"{path} is no accelerate config. `accelerate config` writes one."
         )
-    return settings
+    # A section whose lines are all comments is null, and YAML reads a bare NO as false.
+    settings = {key.lower(): value for key, value in settings.items() if value is not None}
+    kind = str(settings.get("distributed_type") or "NO").upper()
+    if kind not in _ACCELERATE_KINDS:
+        raise SettingError(
+            "accelerate_config",
+            f"distributed_type in {path} is {kind}. Use one of {', '.join(_ACCELERATE_KINDS)}.",
+        )
+    if odd := [
+        key for key in ("deepspeed_config", "fsdp_config") if not isinstance(settings.get(key, {}), dict)
+    ]:
+        raise SettingError("accelerate_config", f"{odd[0]} in {path} must be a section of settings.")
+    return {**settings, "distributed_type": kind}

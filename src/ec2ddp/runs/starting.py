@@ -32,6 +32,7 @@ from ec2ddp.node.attempts import (
     probe_node,
 )
 from ec2ddp.node.environment.container import check_image
+from ec2ddp.node.environment.reuse import deployed_build
 from ec2ddp.node.planning import planner
 from ec2ddp.node.planning.planner import NodeFacts
 from ec2ddp.node.saves import run_index
@@ -143,6 +144,14 @@ def dry_run(session: Session, job: Job, console: Console) -> list[tuple[Plan, st
     """Each node's plan for each run, and the same as shell text."""
     announce_deploy(job, console)
     attempts, nodes, _ = _first_attempts(session, job, console)
+    project, digest = deploying.project_key(job.folder), attempts[0].job.setup_digest
+    if digest and nodes:
+        digest = (
+            session.call(session.cluster.host(next(iter(nodes))), deployed_build, project, digest) or digest
+        )
+    attempts = [
+        replace(one, job=replace(one.job, project_key=project, setup_digest=digest)) for one in attempts
+    ]
     ranked = list(enumerate(nodes.values() or [_ANY_NODE]))[: attempts[0].about.nodes]
     plans = [(planner.build_plan(attempt, rank, node), node) for attempt in attempts for rank, node in ranked]
     return [(plan, planner.as_shell(plan, node)) for plan, node in plans]

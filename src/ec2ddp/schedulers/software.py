@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ec2ddp import bundled
 from ec2ddp.console import Console
+from ec2ddp.core.files.text import read_text
 from ec2ddp.errors import SettingError
 from ec2ddp.node.planning import shell
 from ec2ddp.runs import environments
@@ -55,7 +56,10 @@ def choose(job: Job, resources: Resources) -> Software:
         steps += [f'eval "$(PATH={quote_path(resources.conda_dir)}/bin:$PATH conda shell.bash hook)"']
     if conda and file:
         command = f"CONDA_ALWAYS_YES=true conda env update {_conda_target(conda)} --file {shell.quote(file)}"
-        stamp = f"../../conda-{environments.setup_digest(job, file, (command,))}"
+        # This runs outside any setup, so nothing sees which of pip's files it reads.
+        listed = sorted(path for path in (job.folder / file).parent.glob("*requirements*") if path.is_file())
+        inputs = [command, *(read_text(path, MAX_ENVIRONMENT_BYTES) for path in listed)]
+        stamp = f"../../conda-{environments.setup_digest(job, file, inputs)}"
         update = f"[[ -e {stamp} ]] || {{ {' && '.join([*steps, command])} && : >{stamp}; }}"
     steps += [f"conda activate {quote_path(conda)}"] if conda else []
     steps += [f"source {quote_path(resources.venv)}/bin/activate"] if resources.venv else []

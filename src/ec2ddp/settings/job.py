@@ -192,6 +192,9 @@ class Job(Settings):
         of_script=True,
     )
 
+    debug: bool = setting(False, None, "Open pdb here at a breakpoint or an uncaught exception.")
+    keep: bool = setting(False, None, "If it fails, leave up a cluster that would have ended with it.")
+
     def _conflicts(self) -> Iterator[tuple[str, str]]:
         if self.script and self.module:
             yield "module", "give a script or a module, not both."
@@ -306,7 +309,7 @@ def sweep_axes(sweep: Sequence[str]) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for axis in sweep:
         key, _, listed = axis.partition("=")
-        values = [value.strip() for value in listed.split(",")]
+        values = _sweep_values(listed)
         if not re.fullmatch(r"\w[\w.-]*", key) or not all(values):
             raise SettingError("sweep", f"{axis!r} is not of the form lr=0.1,0.01.")
         if key in axes or len(set(values)) < len(values):
@@ -315,3 +318,17 @@ def sweep_axes(sweep: Sequence[str]) -> dict[str, list[str]]:
     if (total := math.prod(map(len, axes.values()))) > MAX_SWEEP_RUNS:
         raise SettingError("sweep", f"that is {total:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. Split it.")
     return axes
+
+
+def _sweep_values(listed: str) -> list[str]:
+    """Splits at the commas that are outside brackets, and outside a value in quotes."""
+    values, depth = [""], 0
+    for piece in re.findall(r"""(?<![^,\s[({:])(?:"[^"]*"|'[^']*')|.""", listed, re.DOTALL):
+        depth += (piece in ("[", "(", "{")) - (piece in ("]", ")", "}"))
+        if piece == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    if depth > 0 and "," in values[-1]:
+        raise SettingError("sweep", f"{values[-1]!r} opens a bracket, and does not close it.")
+    return [value.strip() for value in values]

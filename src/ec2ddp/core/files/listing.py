@@ -102,3 +102,8 @@ def checksums(files: Sequence[tuple[str, int]], on_bytes: Callable[[int], object
     batches = (files[start : start + batch] for start in range(0, len(files), batch))
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
         return [found for part in threads.map(lambda some: list(map(one, some)), batches) for found in part]
+
+
+def folders_of(name: str) -> list[str]:
+    """The folders above a name, outermost first."""
+    return [name[: index + 1] for index, letter in enumerate(name[:-1]) if letter == "/"]

@@ -16,6 +16,10 @@ REGISTRY_LOGIN = "EC2DDP_REGISTRY_LOGIN"
 CREDENTIALS = "EC2DDP_CREDENTIALS"
 # Before a run's id and a path among its outputs, where those are another's data.
 FROM_RUN = "run:"
+# The variable that tells editable packages where the run's copy of the project is.
+PROJECT_FOLDER = "EC2DDP_PROJECT"
+# Variables that begin so change what is installed.
+OF_INSTALLERS = ("PIP_", "UV_", "CONDA_", "CMAKE_", "TORCH_CUDA_")
 # In shell text, `${name}` is the shell's own.
 SLOT = re.compile(r"(?<!\$)\{(\w[\w.-]*)\}")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -73,15 +77,17 @@ class ResolvedJob:
     command: str | None = None
     accelerate_settings: dict[str, Any] = field(default_factory=dict)
     docker_image: str | None = None
-    # What the installer gets besides the file. If that was not asked for, a failure is only a warning.
+    # What the installer gets besides the file.
     install_options: tuple[str, ...] = ()
-    is_setup_optional: bool = False
+    # Whether uv installs a pyproject.toml, and not pip.
+    is_uv_project: bool = False
     # The words that run a command in an Apptainer image.
     wrapper: tuple[str, ...] = ()
     # The key of its code's tree, and that of the folder which it came from.
     code: str | None = None
     project_key: str | None = None
     steps: int | None = None
+    debug: bool = False
 
     @property
     def is_contained(self) -> bool:

@@ -51,7 +51,7 @@ class Installer:
         assert plan.setup
         self._setup = plan.setup
         self._options = list(plan.job.install_options)
-        self._root = root
+        self._root, self._is_uv = root, is_uv(plan)
         self._is_copied = bool(plan.cluster.get("instance_type"))
         self._run = run
         self._prefix = root.environment(plan.setup.key)
@@ -61,7 +61,7 @@ class Installer:
         if is_conda(self._setup):
             argv = [_conda(base), "env", "create", "--prefix", self._prefix, "--file", file]
             return self._run(argv, {**base, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"}, "conda")
-        if os.path.basename(file) == "uv.lock":
+        if self._is_uv:
             return self._uv_sync(file, base)
         self.lay_over(base)
         what = self._options if os.path.basename(file) == "pyproject.toml" else ["-r", file]
@@ -76,10 +76,10 @@ class Installer:
             if os.path.exists(f"{os.path.dirname(self._setup.base_python)}/{name}"):
                 self._add_command(name, [f"{self._prefix}/bin/python", "-m", module])
 
-    def _uv_sync(self, lock: str, base: dict[str, str]) -> None:
+    def _uv_sync(self, file: str, base: dict[str, str]) -> None:
         env = {name: value for name, value in base.items() if name != "VIRTUAL_ENV"}
-        uv = self._uv(base)
-        argv = [uv, "sync", "--locked", "--project", os.path.dirname(lock) or ".", *self._options]
+        uv, locked = self._uv(base), ["--locked"] if os.path.basename(file) == "uv.lock" else []
+        argv = [uv, "sync", *locked, "--project", os.path.dirname(file) or ".", *self._options]
         # Both go with the environment to other nodes.
         own = {
             "UV_PYTHON_INSTALL_DIR": f"{self._prefix}.python",
@@ -89,7 +89,7 @@ class Installer:
         self._run(
             argv,
             own if self._is_copied else {**env, "UV_PROJECT_ENVIRONMENT": self._prefix},
-            "uv sync --locked",
+            "uv sync",
         )
         if self._is_copied and not os.path.exists(f"{self._prefix}/bin/uv"):
             copy_file(os.path.realpath(uv), f"{self._prefix}/bin/uv", link=True)
@@ -140,6 +140,10 @@ def installed(prefix: str) -> dict[str, str]:
 
 def is_conda(setup: Setup) -> bool:
     return (setup.requirements or "").endswith((".yml", ".yaml"))
+
+
+def is_uv(plan: Plan) -> bool:
+    return plan.job.is_uv_project or os.path.basename(plan.job.requirements_file or "") == "uv.lock"
 
 
 def _conda(env: dict[str, str]) -> str:

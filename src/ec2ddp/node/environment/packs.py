@@ -17,11 +17,13 @@ from ec2ddp.core.files.copying import room_in, stamp
 from ec2ddp.core.files.trees import Tree, as_data
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import explain
+from ec2ddp.core.run.job import OF_INSTALLERS
 from ec2ddp.core.run.plan import Plan
 from ec2ddp.core.store import pool
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.protocol import POOL, Store
 from ec2ddp.errors import Ec2ddpError, NodeError
+from ec2ddp.node.environment import reuse
 from ec2ddp.node.environment.installers import installed
 from ec2ddp.node.machine import facts, scratch
 from ec2ddp.node.runs.links import Links
@@ -30,7 +32,6 @@ PIECE_BYTES = 8 << 20
 BUILD_WAIT_S = 6 * 3600
 # The rest of a disk's room is for saves.
 MAX_SHARE_OF_ROOM = 0.25
-_OF_INSTALLERS = ("PIP_", "UV_", "CONDA_", "CMAKE_", "TORCH_CUDA_")
 
 
 class Packs:
@@ -42,7 +43,7 @@ class Packs:
         self._prefix = paths.root.environment(plan.setup.key)
         # Packages hold their path, may be compiled for the system and the GPU, and lack what the base has.
         base = os.path.dirname(os.path.dirname(plan.setup.base_python))
-        settings = sorted(pair for pair in plan.job.env.items() if pair[0].startswith(_OF_INSTALLERS))
+        settings = sorted(pair for pair in plan.job.env.items() if pair[0].startswith(OF_INSTALLERS))
         machine = (platform.machine(), platform.libc_ver(), sorted(set(gpus)))
         system = (self._prefix, machine, sorted(installed(base).items()), settings)
         self.key = "env" + hashlib.sha256(ascii(system).encode()).hexdigest()[:29]
@@ -139,6 +140,12 @@ class Packs:
         own.remove(POOL, [piece.blob for piece in tree.values()])
         # A pin with no tree would hold up every sweep.
         return own.remove(f"{pool.USES}/{self._paths.id}", [self.key])
+
+    def publish(self, record: reuse.Fingerprints) -> None:
+        """Tell the store what the pack was built from, so that a later cluster can ask for it."""
+        if self.storing and self._plan.setup:
+            with contextlib.suppress(Ec2ddpError, OSError):
+                reuse.publish(self._links.cluster_store(), self._plan.setup.digest, record)
 
     def _store_later(self) -> None:
         def store() -> None:

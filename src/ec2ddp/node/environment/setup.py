@@ -7,9 +7,8 @@ import functools
 import glob
 import os
 import pathlib
-import re
 import shutil
-from typing import IO
+from typing import IO, Dict
 
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.copying import copy_files, copy_tree, discard, remove_files
@@ -18,17 +17,27 @@ from ec2ddp.core.files.listing import changed, list_files, signature
 from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.streaming import make_parent
-from ec2ddp.core.run.plan import Plan
+from ec2ddp.core.run.job import PROJECT_FOLDER
+from ec2ddp.core.run.plan import Plan, Setup
+from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
-from ec2ddp.node.environment.installers import Installer, RunCommand, has_own_torch, installed, is_conda
+from ec2ddp.node.environment import editables, reuse
+from ec2ddp.node.environment.installers import (
+    Installer,
+    RunCommand,
+    has_own_torch,
+    installed,
+    is_conda,
+    is_uv,
+)
 from ec2ddp.node.environment.packs import Packs
+from ec2ddp.node.environment.reads import noting_reads
 from ec2ddp.node.machine import scratch
 from ec2ddp.node.output.logbook import Logbook
-from ec2ddp.node.runs import records, workspace
+from ec2ddp.node.runs import records, run_code, workspace
 
 OTHER_RUN_WAIT_S = 6 * 3600
 FIRST_BOOT_WAIT_S = 300
-_FAILURE = "ec2ddp-failure.json"
 _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 
@@ -51,10 +60,8 @@ def prepare(
 ) -> dict[str, str]:
     """Install what the job needs, and return the variables that it runs with."""
     assert plan.setup
+    prefix = paths.root.environment(plan.setup.key)
     with turn(paths, logbook):
-        prefix = paths.root.environment(plan.setup.key)
-        activated = {**env, "PATH": f"{prefix}/bin:{env['PATH']}"}
-        activated["CONDA_PREFIX" if is_conda(plan.setup) else "VIRTUAL_ENV"] = prefix
         # Its commands may have unpacked data or filled a cache, on disks that a stop has since wiped.
         mark = (
             plan.setup.commands and scratch.folder_of(paths.root) and f"{paths.root.scratch}/{plan.setup.key}"
@@ -62,24 +69,35 @@ def prepare(
         if mark and not os.path.exists(mark):
             discard(f"{prefix}.done")
         if read_cache(f"{prefix}.done", object) is None:
-            _install(paths, plan, views, env, activated, run, logbook, packs)
+            try:
+                _install(paths, plan, views, env, run, logbook, packs)
+            except NodeError:
+                for folder in (prefix, f"{prefix}.made"):  # The mended project will get another.
+                    shutil.rmtree(folder, ignore_errors=True)
+                raise
             if mark:
                 write_json(mark, True)
-    if failure := read_cache(f"{prefix}/{_FAILURE}", str):
-        file = plan.setup.requirements
-        logbook.note(
-            f"warning: {file} could not be installed, so the job has the node's own packages: {failure} "
-            f"`--requirements {file}` tries again and insists, and --no-setup leaves it alone."
-        )
-    elif os.path.basename(plan.setup.requirements or "") == "uv.lock":  # So `uv run` uses it as it is.
-        activated.update(UV_PROJECT_ENVIRONMENT=prefix, UV_NO_SYNC="1")
-    if env.get("LD_LIBRARY_PATH") and "LD_LIBRARY_PATH" not in plan.job.env and has_own_torch(prefix):
-        activated["LD_LIBRARY_PATH"] = ":".join([*_own_libraries(prefix), env["LD_LIBRARY_PATH"]])
+        editables.redirect(prefix, f"{prefix}.made")
     if not plan.uses_head_folder:
         _apply_edits(paths, prefix, logbook)
     records.update_state(paths, packages=plan.about.packages or installed(prefix))
-    if sources := _editable_sources(prefix, paths.work):
-        activated["PYTHONPATH"] = ":".join(filter(None, [*sources, env.get("PYTHONPATH")]))
+    return job_variables(paths, plan, env)
+
+
+def _activated(prefix: str, setup: Setup, env: dict[str, str]) -> dict[str, str]:
+    kind = "CONDA_PREFIX" if is_conda(setup) else "VIRTUAL_ENV"
+    return {**env, "PATH": f"{prefix}/bin:{env['PATH']}", kind: prefix}
+
+
+def job_variables(paths: RunPaths, plan: Plan, env: dict[str, str]) -> dict[str, str]:
+    """Add the variables that put a job in its environment."""
+    assert plan.setup
+    prefix = paths.root.environment(plan.setup.key)
+    activated = {**_activated(prefix, plan.setup, env), PROJECT_FOLDER: paths.work}
+    if is_uv(plan):  # So `uv run` uses it as it is.
+        activated.update(UV_PROJECT_ENVIRONMENT=prefix, UV_NO_SYNC="1")
+    if env.get("LD_LIBRARY_PATH") and "LD_LIBRARY_PATH" not in plan.job.env and has_own_torch(prefix):
+        activated["LD_LIBRARY_PATH"] = ":".join([*_own_libraries(prefix), env["LD_LIBRARY_PATH"]])
     return activated
 
 
@@ -100,25 +118,11 @@ def _apply_edits(paths: RunPaths, prefix: str, logbook: Logbook) -> None:
             logbook.note(f"{name} has changed since setup edited it, so that edit is left out")
 
 
-def _editable_sources(prefix: str, work: str) -> list[str]:
-    """This run's own folders for what `pip install -e` installed from the copy for setup."""
-    sources: list[str] = []
-    made = re.escape(f"{prefix}.made")
-    for pattern in ("*.pth", "__editable__*.py"):
-        for path in glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/{pattern}"):
-            with open(path, errors="replace") as file:
-                named = [work + rest for rest in re.findall(rf"{made}([^'\"\n]*)", file.read())]
-            # A finder names each package, and a .pth file the folder that holds them.
-            sources += map(os.path.dirname, named) if path.endswith(".py") else named
-    return list(dict.fromkeys(sources))
-
-
 def _install(
     paths: RunPaths,
     plan: Plan,
     views: list[str],
     base: dict[str, str],
-    activated: dict[str, str],
     run: RunCommand,
     logbook: Logbook,
     packs: Packs,
@@ -146,26 +150,31 @@ def _install(
             f"{prefix}.pins", "".join(f"{name}=={version}\n" for name, version in plan.about.packages.items())
         )
         pins = {"PIP_CONSTRAINT": pathlib.Path(f"{prefix}.pins").as_uri()}  # pip splits a path at spaces.
-    activated = {**pins, **activated}
-    installer = Installer(plan, paths.root, lambda argv, env, what: run(argv, folder, env, what))
-    try:
-        if not setup.requirements:
-            installer.lay_over(base)
-        elif not packs.unpack():
-            logbook.note(f"installing {setup.requirements}")
-            installer.install(base, activated)
-            packs.pack(list(changed(list_files(folder), before)))
-    except NodeError as error:
-        if not plan.job.is_setup_optional:
-            raise
-        installer.lay_over(base)  # This raises in turn if the run is only being stopped.
-        write_json(f"{prefix}/{_FAILURE}", str(error).partition("\n")[0])
+    activated, tree = {**pins, **_activated(prefix, setup, base)}, run_code.tree_of(paths)[1]
+    names = reuse.fingerprints(tree)
+    read: set[str] = set()
+
+    def run_there(argv: list[str], env: dict[str, str], what: str) -> None:
+        with noting_reads(folder, names, read):
+            run(argv, folder, env, what)
+
+    installer, installers_record = Installer(plan, paths.root, run_there), f"{prefix}/ec2ddp-read.json"
+    if not setup.requirements:
+        installer.lay_over(base)
+    elif not packs.unpack():
+        logbook.note(f"installing {setup.requirements}")
+        installer.install(base, activated)
+        write_json(installers_record, reuse.record_of(tree, read))  # It goes with the pack.
+        packs.pack(list(changed(list_files(folder), before)))
     packs.settled.set()  # Commands may change the system too, so every node runs its own.
     if setup.commands:
         _wait_for_first_boot(logbook)
     for command in setup.commands:
         logbook.note(f"setup: {command}")
-        run(["bash", "-eo", "pipefail", "-c", command], folder, activated, f"setup `{command}`")
+        run_there(["bash", "-eo", "pipefail", "-c", command], activated, f"setup `{command}`")
+    record = {**(read_cache(installers_record, Dict[str, str]) or {}), **reuse.record_of(tree, read)}
+    reuse.publish(LocalFolder(paths.root.common), setup.digest, record)
+    packs.publish(record)
     edited = set(changed(list_files(folder), before)) & set(before)
     remove_files(folder, set(before) - edited)
     write_json(f"{prefix}.done", {name: before[name] for name in edited})

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from typing import Callable, NamedTuple
 
 from ec2ddp.core.paths import Root
-from ec2ddp.core.run.job import ResolvedJob
+from ec2ddp.core.run.job import PROJECT_FOLDER, ResolvedJob
 from ec2ddp.core.run.plan import Attempt, Plan, Process, Setup
 from ec2ddp.core.run.roster import Roster
 from ec2ddp.errors import Ec2ddpError, HostError
@@ -143,12 +143,18 @@ def resuming(plan: Plan, node: NodeFacts, latest: str) -> list[Process]:
 
 
 def as_shell(plan: Plan, node: NodeFacts) -> str:
-    """The node's part, ready to paste into a shell in the project's folder there."""
+    """The node's part, ready to paste into a shell there. It works in a copy of the latest deploy."""
     lines = [f"# {plan.node}"]
     if not plan.processes:
         return f"{lines[0]}: nothing to start; mpirun on {plan.peers[0].name} does it"
+    code = shlex.quote(Root(node.root).code(str(plan.job.project_key)))
+    lines.append("# In a copy of the code that the last `train` deployed, without its data")
+    lines.append(f'cd "$(mktemp -d)" && cp -a {code}/. .')
     if plan.setup:
-        lines.append(f"# The first real run builds {shlex.quote(plan.python)}")
+        lines.append("# The first real run builds this environment")
+        lines.append(
+            f'export PATH={shlex.quote(os.path.dirname(plan.python))}:"$PATH" {PROJECT_FOLDER}="$PWD"'
+        )
     if secrets := plan.job.secret:
         lines.append(f"# Export {', '.join(secrets)} first")
     if added := plan.job.resume_args:

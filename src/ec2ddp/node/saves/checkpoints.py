@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ec2ddp.core.files.listing import folders_of
 from ec2ddp.node.probe.page import ON_DEMAND
 from ec2ddp.node.saves.manifests import Save
-from ec2ddp.node.saves.places import ASIDE, folders_of, is_within
+from ec2ddp.node.saves.places import ASIDE, is_within
 from ec2ddp.node.saves.probes import Event
 from ec2ddp.node.saves.watcher import Changed
 

@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple, Protocol
 from ec2ddp.core import parallel
 from ec2ddp.core.files.copying import copy_file, discard, remove_files, require_space
 from ec2ddp.core.files.documents import read_listing, write_text
-from ec2ddp.core.files.listing import PARTIAL, Listing, changed, signature, total_size
+from ec2ddp.core.files.listing import PARTIAL, Listing, changed, folders_of, signature, total_size
 from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.core.rpc import transfer
 from ec2ddp.core.rpc.client import kept_open
@@ -28,7 +28,7 @@ from ec2ddp.node.saves.changes import Changes, Look, Moment
 from ec2ddp.node.saves.holdings import Holdings, NodeStore
 from ec2ddp.node.saves.manifests import File, Save
 from ec2ddp.node.saves.older import OlderCheckpoints, older_of
-from ec2ddp.node.saves.places import ASIDE, Places, folders_of, is_within, path_of
+from ec2ddp.node.saves.places import ASIDE, Places, is_within, path_of
 from ec2ddp.node.saves.probes import BAR_S, BARRIER_S, MOVES, Event, Probes, Ranks
 from ec2ddp.node.saves.progress import StepRecord, watch_reading
 from ec2ddp.node.saves.scanning import Scanner

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Container, Sequence
 
+from ec2ddp.core.files.listing import folders_of
 from ec2ddp.node.saves.manifests import File
-from ec2ddp.node.saves.places import folders_of
 
 
 def is_deleted(name: str, deleted: Container[str]) -> bool:

@@ -33,11 +33,6 @@ def is_within(name: str, top: str | None) -> bool:
     return bool(top) and f"{name}/".startswith(f"{str(top).rstrip('/')}/")
 
 
-def folders_of(name: str) -> list[str]:
-    """The folders above a name, outermost first."""
-    return [name[: index + 1] for index, letter in enumerate(name[:-1]) if letter == "/"]
-
-
 def fetched_name(name: str, checkpoint: str) -> str:
     """Where a file lies among its node's fetched outputs."""
     if name.startswith(ASIDE):

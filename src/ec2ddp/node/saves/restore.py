@@ -18,7 +18,15 @@ from ec2ddp.core.files.copying import (
     room_in,
 )
 from ec2ddp.core.files.documents import read_cache, read_listing, write_json
-from ec2ddp.core.files.listing import Listing, changed, digest_of, list_path, signature, total_size
+from ec2ddp.core.files.listing import (
+    Listing,
+    changed,
+    digest_of,
+    folders_of,
+    list_path,
+    signature,
+    total_size,
+)
 from ec2ddp.core.files.trees import Tree
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.run.plan import Plan
@@ -26,7 +34,7 @@ from ec2ddp.node.runs import format1, run_code, workspace
 from ec2ddp.node.saves import blobs, manifests
 from ec2ddp.node.saves.checkpoint_formats import is_complete, is_text
 from ec2ddp.node.saves.manifests import File, Save, blobs_of, shown
-from ec2ddp.node.saves.places import ASIDE, Places, fetched_name, folders_of, is_within
+from ec2ddp.node.saves.places import ASIDE, Places, fetched_name, is_within
 from ec2ddp.node.saves.scanning import FOLDER
 
 MAX_POINTER_BYTES = 1 << 16

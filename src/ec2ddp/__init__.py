@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         run_detached as run_detached,
         up as up,
     )
-    from ec2ddp.api.costs import estimate as estimate, rank_gpus as rank_gpus
+    from ec2ddp.api.costs import cost_history as cost_history, estimate as estimate, rank_gpus as rank_gpus
     from ec2ddp.api.live import LiveCluster as LiveCluster
     from ec2ddp.api.reports import (
         compare as compare,
@@ -39,7 +39,7 @@ __version__ = "0.2.0"
 _OFFERED = {
     "api.account": "init_account remove_account",
     "api.clusters": "LiveCluster choices connect down ls run run_detached up",
-    "api.costs": "estimate rank_gpus",
+    "api.costs": "cost_history estimate rank_gpus",
     "api.reports": "compare fetch_metrics tensorboard",
     "api.runs": "cluster_for open_runs",
     "api.schedulers": "Submission submit submitted",

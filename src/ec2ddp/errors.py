@@ -71,6 +71,10 @@ class SilentError(UnreachableError):
     """Not even a refusal came from a host. Either it is still booting, or no route leads there."""
 
 
+class ProxyError(SilentError):
+    """The user's SSH proxy has not reached a host, which may still be booting."""
+
+
 class KeyRefusedError(UnreachableError):
     """A host has answered, and turned the key down. During its first boot that passes."""
 

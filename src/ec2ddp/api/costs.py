@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ec2ddp import bundled
 from ec2ddp.clusters.estimates import (
@@ -12,7 +12,12 @@ from ec2ddp.clusters.estimates import (
     refresh_prices as refresh_prices,
     regions_of as regions_of,
 )
+from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.errors import UsageError
+from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
+
+if TYPE_CHECKING:
+    from ec2ddp.clusters.history import History
 
 
 def iam_policy(
@@ -42,3 +47,12 @@ def iam_policy(
             {"Effect": "Allow", "Action": ["iam:PassRole"], "Resource": role, "Condition": condition}
         )
     return policy
+
+
+def cost_history(
+    target: Target = DEFAULT_TARGET, console: Console = UNATTENDED, offline: bool = False
+) -> "History":
+    """List the clusters that this machine has removed or still has, and those in the target's `store`."""
+    from ec2ddp.clusters import history  # `cost` alone need not load what reaches hosts.
+
+    return history.read_all(target, console, offline)

@@ -125,8 +125,8 @@ def run(
         spec, job, target, replace(console, outlives_pipe=True), to, not no_fetch
     )
     for result in results:
-        console.say(outcome(result, can_resume=False))
-    return _exit(results, console, spent_usd=removal.spent_usd, folder=str(to))
+        console.say(outcome(result, can_resume=removal.is_kept))
+    return _exit(results, console, spent_usd=removal.spent_usd, folder=str(to), kept=removal.is_kept)
 
 
 def resume(

@@ -7,16 +7,18 @@ from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.clusters import lookup, stopped
+from ec2ddp.clusters.history import Billing
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Provider
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
 from ec2ddp.core import parallel
+from ec2ddp.core.formatting import format_duration
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, NoClusterError
 from ec2ddp.model.cluster import Cluster, require_running
 from ec2ddp.model.runs import is_of
-from ec2ddp.model.units import count, format_spent
+from ec2ddp.model.units import count, format_spent, format_time
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, querying
@@ -32,10 +34,12 @@ class Removal:
     spent_usd: float | None
     spent_is_bound: bool = False
     logs: Path | None = None
+    # Set where --keep has left the cluster up.
+    is_kept: bool = False
 
     def __str__(self) -> str:
         cost = "" if self.spent_usd == 0 else f" It cost {format_spent(self.spent_usd, self.spent_is_bound)}."
-        return f"Cluster {self.name!r} is gone.{cost}"
+        return f"Cluster {self.name!r} {'is kept' if self.is_kept else 'is gone'}.{cost}"
 
 
 def down(
@@ -68,8 +72,14 @@ def down(
             console.confirm(f"Remove what is left of {target.name!r}?")
         spent = (cluster.spent_usd, cluster.spent_is_bound) if cluster else (None, False)
         spent = spent if provider.removes_disks else (0.0, False)
+        billing = None
+        if cluster and cluster.created and provider.removes_disks and not dry_run:
+            billing = Billing(cluster, lookup.profile_of(target), for_clean_up(console), provider.owns_state)
+            billing.record(with_bucket=False)
         if not dry_run:
             provider.remove()
+        if billing and cluster and cluster.store:  # Afterwards, for the bucket may be slow to answer.
+            billing.record(with_bucket=True)
     return Removal(target.name, doomed, *spent, logs)
 
 
@@ -164,6 +174,8 @@ def warn_of_losses(session: Session, nodes: Container[str] | None, console: Cons
         return {}
     try:
         known, unasked = querying.survey_runs(session, with_bucket=False)
+        if not unasked:
+            stopped.remember(session.cluster, known)  # For the bill.
         asleep = [node.name for node in session.cluster.nodes if node.state in ("stopping", "stopped")]
         for problem in [] if known else [*unasked, *(f"{name} is stopped." for name in asleep)]:
             console.warn(f"outputs could not be checked: {problem}")
@@ -222,3 +234,25 @@ def finish(
     removal = down(target, console, to=to)
     console.say(str(removal))
     return removal
+
+
+def keep_up(session: Session, target: Target, to: Path, console: Console, fetch: bool) -> Removal:
+    """In place of `finish`: fetch what there is, and say how to work on the cluster and when it ends."""
+    failed = []
+    try:
+        session.close()
+        session.refresh()
+        known = querying.survey_runs(session, with_bucket=False)[0]
+        failed = [run.id for run in known if run.state == "failed"]
+        fetching.fetch_each(known if fetch else [], lambda run: fetching.fetch(session, run, to, console))
+    except (Ec2ddpError, OSError) as error:
+        console.warn(f"the results were not fetched. {explain(error)}")
+    finally:
+        session.close()
+    cluster, name = session.cluster, "" if target.name == Target.name else f" --name {target.name}"
+    ends = [f"at {format_time(cluster.deadline)}"] if cluster.deadline else []
+    ends += [f"after {format_duration(cluster.idle_s)} of idleness"] if cluster.idle_s else []
+    limits = f", and stops {' or '.join(ends)}" if ends else ""
+    look = f"`ec2ddp ssh --run {failed[0]}{name}` opens a shell in the run, and " if failed else ""
+    console.say(f"The cluster stays up{limits}. {look}`ec2ddp down{name}` removes it.")
+    return Removal(target.name, [], cluster.spent_usd, cluster.spent_is_bound, is_kept=True)

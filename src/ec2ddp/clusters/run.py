@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ec2ddp.clusters import lookup
 from ec2ddp.clusters.attach import AttachedRun
-from ec2ddp.clusters.down import Removal, down, finish
+from ec2ddp.clusters.down import Removal, down, finish, keep_up
 from ec2ddp.clusters.up import up
 from ec2ddp.console import UNATTENDED, Console, for_clean_up
 from ec2ddp.core.run.info import RunInfo
@@ -42,7 +42,7 @@ def run(
 ) -> tuple[list[RunInfo], Removal]:
     """Make a cluster, train, fetch and remove it. The last two happen after a failure or Ctrl-C too.
 
-    Without `fetch`, the results are left in the bucket.
+    Without `fetch`, the results are left in the bucket. With `job.keep`, a failure leaves the cluster up.
     """
     if not (fetch or spec.store or target.store):
         raise SettingError(
@@ -59,10 +59,11 @@ def run(
     with contextlib.closing(HeadStart(project, console)) as head_start:
         made = up(target, spec, console, "new", on_door=(lambda _: None) if is_queued else head_start.begin)
         session, provider = lookup.session_and_provider(made, target, console)
-        is_out_of_reach = False
+        is_out_of_reach = has_failed = False
         try:
             ids = starting.start(session, job, console, head_start, lookup.store_session(target))
             results = [AttachedRun(session, run_id, console, None).see_through(provider) for run_id in ids]
+            has_failed = any(result.state == "failed" for result in results)
         except KeyboardInterrupt:
             for_clean_up(console).say(
                 "Interrupted: stopping the run, fetching what there is, and removing the cluster"
@@ -73,9 +74,14 @@ def run(
             raise OutOfReachError(
                 f"{error} The cluster bills until its limits end, or `ec2ddp down`."
             ) from None
+        except Ec2ddpError:
+            has_failed = True
+            raise
         finally:
             head_start.close()
-            if not is_out_of_reach:
+            if has_failed and job.keep:
+                removal = keep_up(session, target, Path(to), console, fetch)
+            elif not is_out_of_reach:
                 removal = finish(session, provider(), target, Path(to), console, fetch)
     return results, removal
 

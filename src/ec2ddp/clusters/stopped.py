@@ -39,12 +39,16 @@ def can_wake(cluster: Cluster) -> bool:
 
 def survey(session: Session) -> list[RunInfo]:
     """List the runs, and remember them."""
-    runs, cluster = querying.survey_runs(session)[0], session.cluster
+    runs = querying.survey_runs(session)[0]
+    remember(session.cluster, runs)
+    return runs
+
+
+def remember(cluster: Cluster, runs: list[RunInfo]) -> None:
     if cluster.is_metered and not cluster.store and cluster.folder.exists():
         is_final = not set(cluster.running) & set(cluster.nodes)
         with contextlib.suppress(OSError):
             _SEEN.write(_path(cluster), _Seen(runs, _mark(cluster) if is_final else None))
-    return runs
 
 
 def remembered(cluster: Cluster, even_if_old: bool = False) -> list[RunInfo] | None:

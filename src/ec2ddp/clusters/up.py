@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from ec2ddp.clusters import lookup, stopped
+from ec2ddp.clusters import history, lookup, stopped
 from ec2ddp.clusters.down import warn_of_losses
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.protocol import Change, OnDoor, Provider
@@ -59,7 +59,7 @@ def up(
     wakes_queue: bool = True,
 ) -> Cluster:
     """Make the cluster match `spec`, until every host answers. A failure undoes what it made."""
-    started = time.monotonic()
+    started, since = time.monotonic(), time.time()
     with changing(target, console):
         provider, change = propose(target, spec, console)
         if expect == "existing" and not change.had_record:
@@ -76,6 +76,7 @@ def up(
             console.confirm(change.question)
         cluster = change.apply(on_door)
         stopped.forget(cluster)
+        history.note_boot(cluster, since)
         if change.had_record and wakes_queue:
             with Session(cluster, None, lookup.profile_of(target)) as session:
                 if queueing.wake(session.open(), console):

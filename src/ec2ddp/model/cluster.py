@@ -72,6 +72,9 @@ class Cluster:
     worst_hourly_usd: float | None = None
     # While its bastion waits for the first nodes, when it will give up.
     wait_until: int | None = None
+    # When its key pair was made, and its nodes' type even if all are gone.
+    created: float | None = None
+    node_type: str | None = None
 
     @property
     def nodes(self) -> tuple[Host, ...]:

@@ -1,5 +1,6 @@
 """A cluster's SSH keys, known hosts and config, in the forms that OpenSSH reads."""
 
+import glob
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from ec2ddp.core.files.text import read_text
 from ec2ddp.core.rpc import openssh
 from ec2ddp.errors import DamagedError
 from ec2ddp.model.cluster import Cluster, Host
+from ec2ddp.remote.ssh_proxy import with_own_config
 
 _known_hosts_lock = threading.Lock()
 
@@ -65,7 +67,8 @@ def public_half(path: Path) -> str:
 
 def unusable_key(path: Path) -> DamagedError:
     return DamagedError(
-        f"The cluster's private key is {'damaged' if path.exists() else 'not'} at {path}. Copy that folder "
+        f"The cluster's private key is {'damaged' if path.exists() else 'not'} at {path}. If the cluster is "
+        "a teammate's, have them run `ec2ddp share` with your public key. If it is yours, copy that folder "
         "from the machine that ran `up`, or from a backup. `ec2ddp down` needs no key."
     )
 
@@ -103,14 +106,25 @@ def alias(cluster: Cluster, host: Host) -> str:
     return f"ec2ddp-{cluster.name}-{host.name}"
 
 
+def login_config(name: str) -> str:
+    """Returns a file with the cluster's config and then the user's, which may include the cluster's too."""
+    path = state.cluster_folder(name) / "login_config"
+    text = with_own_config(f'Include "{glob.escape(str(state.ssh_config(name)))}"')
+    if path.parent.exists() and not (path.exists() and path.read_bytes() == text.encode()):
+        write_text(path, text)
+    return str(path)
+
+
 def write_laptop_config(cluster: Cluster) -> None:
-    blocks, config = [], str(state.ssh_config(cluster.name))
+    cluster.folder.mkdir(0o700, parents=True, exist_ok=True)
+    blocks, config = [], login_config(cluster.name)
     # ProxyJump would pass on the config's path unquoted, and on macOS that has a space.
     through_door = openssh.as_typed(alias(cluster, cluster.door), [], [], config)
     jump = openssh.for_any_shell(through_door).replace("%", "%%") + " -W %h:%p"
     for host in cluster.running:
         is_door = host == cluster.door
-        route = {} if is_door else {"ProxyCommand": jump}
+        # The user's own settings for all hosts would not fit. A shared connection goes by an address.
+        route = {"Port": "22", "ControlPath": "none", **({} if is_door else {"ProxyCommand": jump})}
         address = cluster.door_address if is_door else host.address
         files = (openssh.path_value(identity(cluster.name)), openssh.path_value(known_hosts(cluster.name)))
         blocks.append(_block(alias(cluster, host), cluster, host, address, *files, **route))

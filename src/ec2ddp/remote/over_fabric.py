@@ -15,6 +15,7 @@ from ec2ddp.core.rpc.bootstrap import Agent, AgentStream, agent_command
 from ec2ddp.errors import Ec2ddpError, HostKeyError, KeyRefusedError, SilentError, UnreachableError
 from ec2ddp.model.cluster import Cluster, Host
 from ec2ddp.remote import keys
+from ec2ddp.remote.ssh_proxy import Tunnel, proxy_for
 
 HANDSHAKE_WAIT_S = 60
 # Some instance types forget a TCP connection after 350 idle seconds.
@@ -24,7 +25,8 @@ WINDOW_BYTES = 4 << 20
 IDLE_CHECK_S = 5
 
 _IF_PUBLIC = (
-    "If your network blocks port 22 or leaves by another address than web traffic, give `up` an --ssh-cidr."
+    "If your network blocks port 22, put a ProxyCommand in ~/.ssh/config. "
+    "If it leaves by another address than web traffic, give `up` an --ssh-cidr."
 )
 _IF_PRIVATE = (
     "Check that your VPN leads there. If its addresses are not private ones, give `up` an --ssh-cidr."
@@ -95,6 +97,7 @@ class OverFabric:
         self._config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
         self._lock, self._signing = threading.Lock(), threading.Lock()
         self._door: paramiko.Transport | None = None
+        self._tunnel: Tunnel | None = None
 
     @property
     def is_open(self) -> bool:
@@ -102,20 +105,13 @@ class OverFabric:
 
     def open(self, cluster: Cluster, wait_s: float) -> None:
         self._cluster, self._wait_s, self._key = cluster, wait_s, _load_key(cluster)
-        door = cluster.door
-        self._socket = _Prompt()
-        self._socket.settimeout(wait_s)
-        try:
-            self._socket.connect((cluster.door_address, 22))
-        except OSError as error:
-            self._socket.close()
-            kind = UnreachableError if isinstance(error, ConnectionRefusedError) else SilentError
-            raise kind(
-                door.name,
-                f"SSH to {cluster.door_address} failed: {error.strerror or error}. "
-                f"{_IF_PRIVATE if cluster.private else _IF_PUBLIC}",
-            ) from None
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        door, address = cluster.door, str(cluster.door_address)
+        alias = keys.alias(cluster, door)
+        if proxy := proxy_for(alias, address, keys.login_config(cluster.name)):
+            self._tunnel = Tunnel(
+                door.name, proxy, {"h": address, "k": str(door.id), "n": alias, "r": str(cluster.user)}
+            )
+        self._socket = self._tunnel.socket if self._tunnel and proxy else _dial(cluster, wait_s)
         self._connections = {door.id: self._log_in(door, self._socket)}
         transport = self._door = self._connections[door.id].transport
         transport.set_keepalive(KEEPALIVE_S)
@@ -142,7 +138,7 @@ class OverFabric:
 
     def login_command(self, host: Host, ssh_options: list[str], remote: list[str]) -> list[str]:
         return openssh.as_typed(
-            keys.alias(self._cluster, host), ssh_options, remote, str(self._cluster.ssh_config)
+            keys.alias(self._cluster, host), ssh_options, remote, keys.login_config(self._cluster.name)
         )
 
     def close(self, agents: list[Agent]) -> None:
@@ -151,6 +147,8 @@ class OverFabric:
             self._door = None
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
+        if self._tunnel:
+            self._tunnel.close()
 
     def _log_in(self, host: Host, stream: Any) -> Any:
         options = {"sock": stream, "pkey": self._key, "allow_agent": False, "look_for_keys": False}
@@ -178,6 +176,22 @@ class OverFabric:
             raise kind(host.name, f"logging in as {self._cluster.user} failed: {error}") from None
         stream.settimeout(IDLE_CHECK_S)
         return connection
+
+
+def _dial(cluster: Cluster, wait_s: float) -> socket.socket:
+    (connection := _Prompt()).settimeout(wait_s)
+    try:
+        connection.connect((cluster.door_address, 22))
+    except OSError as error:
+        connection.close()
+        kind = UnreachableError if isinstance(error, ConnectionRefusedError) else SilentError
+        raise kind(
+            cluster.door.name,
+            f"SSH to {cluster.door_address} failed: {error.strerror or error}. "
+            f"{_IF_PRIVATE if cluster.private else _IF_PUBLIC}",
+        ) from None
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
 
 
 def keys_in_agent() -> dict[str, paramiko.PKey]:

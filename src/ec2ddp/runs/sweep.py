@@ -41,7 +41,7 @@ class Variant:
         lineage = job.lineage(self.params) if job.checkpoint_path else None
         run = replace(run, label=job.label, commit=self.revision[0], dirty=self.revision[1])
         finish_by = parse_moment(job.finish_by, "finish_by") if job.finish_by else None
-        run = replace(run, finish_by=finish_by, total_steps=job.steps)
+        run = replace(run, finish_by=finish_by, total_steps=job.steps, keep=job.keep)
         return replace(run, sweep=self.sweep_id, params=dict(self.params), lineage=lineage)
 
 

@@ -35,6 +35,8 @@ def as_typed(
     """The ssh command for a person's own login, to which their config applies as it is."""
     host, _, port = destination.partition(":")
     options = [*(["-F", config] if config else []), *flags, *(["-p", port] if port else [])]
+    if remote and "-oRemoteCommand=none" not in flags:  # ssh refuses a command beside the config's own.
+        options.append("-oRemoteCommand=none")
     return ["ssh", *options, host, *remote]
 
 

@@ -149,6 +149,8 @@ class RunInfo:
     save_gap_s: float | None = None
     # On a cluster that may use both markets.
     market_use: MarketUse | None = None
+    # Whether a failure leaves up a cluster that would have ended with it.
+    keep: bool = False
     # In a listing: when it will end if nothing holds it up, the most that this costs, and why it is too late.
     expected_end: float | None = None
     needed_usd: float | None = None

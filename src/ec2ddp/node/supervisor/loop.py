@@ -16,6 +16,7 @@ from ec2ddp.core.files.documents import Document, read_cache, write_json
 from ec2ddp.core.paths import Root
 from ec2ddp.core.run import lifecycle
 from ec2ddp.core.run.forecast import Bounds
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.queue import SupervisorStatus, Ticket
 from ec2ddp.errors import HostError, NodeError
 from ec2ddp.node.agent.limits import end_limits, power_off
@@ -41,6 +42,8 @@ REST_AFTER_S = 240
 WARN_BEFORE_S = 900
 # Lets the next command of a script add its run before the cluster is wound up.
 LINGER_S = 5
+# A run that fails this soon after it was queued leaves its owner the rest of the time to queue another.
+SECOND_TRY_S = 300
 
 
 class Supervisor:
@@ -60,6 +63,7 @@ class Supervisor:
         self._busy: IO[str] | None = None
         self._spare: tuple[str | None, list[str]] | None = None
         self._worked_at = self._wanted_at = time.monotonic()
+        self._began = time.time()
 
     def run(self, leave: Callable[[], None]) -> None:
         """Work until the queue is done. `leave` lets another supervisor take this one's place."""
@@ -218,15 +222,32 @@ class Supervisor:
         is_stored = not (
             any(node_status.is_busy for node_status in answers.values()) or (self._provider and silent)
         )
-        return is_stored and time.monotonic() - self._wanted_at > LINGER_S
+        if not is_stored or time.monotonic() - self._wanted_at <= LINGER_S:
+            return False
+        last = max(self._runs(), key=lambda run: run.created, default=None)
+        if last and last.state == "failed" and not last.keep and time.time() < last.created + SECOND_TRY_S:
+            self._wanted_at = time.monotonic()
+            return False
+        return True
+
+    def _runs(self) -> list[RunInfo]:
+        client = self._poll.client
+        listed = parallel.attempt_each(lambda name: client.call(name, list_runs), self._poll.answers)
+        return lifecycle.reconcile_all(run for part in listed if isinstance(part, list) for run in part)
 
     def _finish(self, leave: Callable[[], None]) -> None:
         """Wind up. The caller locks the queue, so that no run is added to a cluster that goes."""
         client, how = self._poll.client, self._config.when_done
         self._keep_spare()
+        runs = self._runs() if how else []
+        if kept := [
+            run for run in runs if run.keep and run.state == "failed" and (run.ended or 0) > self._began
+        ]:
+            how = None
+            self._notifier.announce(
+                f"Run {kept[0].id} has failed, so the cluster stays up within its limits", None
+            )
         if how:
-            listed = parallel.attempt_each(lambda name: client.call(name, list_runs), self._poll.answers)
-            runs = lifecycle.reconcile_all(run for part in listed if isinstance(part, list) for run in part)
             if unstored := next((run for run in runs if run.store_problem), None):
                 how = "stop"  # The disks of on-demand nodes outlast that.
                 self._notifier.announce(

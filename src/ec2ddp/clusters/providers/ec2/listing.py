@@ -36,6 +36,7 @@ def as_cluster(label: Label, region: str, record: Record | None, instances: Sequ
     return replace(
         cluster,
         user=record.ssh_user,
+        node_type=record.instance_type,
         spot=record.spot,
         store=record.store,
         ephemeral=record.spot or record.on_deadline == "terminate" or bool(record.block_ends),

@@ -9,7 +9,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, explained
 from ec2ddp.clusters.providers.ec2.guards import tell_limits
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
-from ec2ddp.errors import Ec2ddpError, HostError, KeyRefusedError, SilentError, UnreachableError
+from ec2ddp.errors import Ec2ddpError, HostError, KeyRefusedError, ProxyError, SilentError, UnreachableError
 from ec2ddp.model.cluster import BASTION, Cluster, Host
 from ec2ddp.model.guests import Guest
 from ec2ddp.model.units import format_duration
@@ -43,7 +43,8 @@ def wait_for_ssh(session: Session, aws: Aws, console: Console) -> None:
                 if abandoned.is_set() or waited > SSH_WAIT_S:
                     problem = f"no answer after {format_duration(waited)}: {error.problem}"
                     raise HostError(error.host, problem) from None
-                if cluster.private and isinstance(error, SilentError) and waited > PRIVATE_SILENCE_S:
+                is_astray = isinstance(error, SilentError if cluster.private else ProxyError)
+                if is_astray and waited > PRIVATE_SILENCE_S:
                     raise HostError(error.host, error.problem) from None
                 if not worth_repeating():
                     raise

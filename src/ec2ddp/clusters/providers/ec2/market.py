@@ -37,6 +37,7 @@ class Option:
 class RegionQuery:
     """What a search brings to each region, and learns there even if nothing fits."""
 
+    cluster: str
     # The types that --gpus stands for.
     types: Sequence[str]
     caller_cidr: Callable[[], str]

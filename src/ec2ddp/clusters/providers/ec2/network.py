@@ -13,6 +13,7 @@ from ec2ddp.clusters.providers.ec2.aws import Aws, eventually, filters, once_vis
 from ec2ddp.clusters.providers.ec2.inventory import find_groups
 from ec2ddp.clusters.providers.ec2.record import Label
 from ec2ddp.errors import Ec2ddpError, UsageError
+from ec2ddp.remote.ssh_proxy import proxy_for
 
 MY_ADDRESS_URL = "https://checkip.amazonaws.com"
 # Marks the one SSH rule that ec2ddp may replace. Rules that the user adds are left alone.
@@ -32,11 +33,17 @@ class Subnet:
     has_endpoint: bool = False
 
 
-def caller_cidr() -> str:
+def _has_ssh_proxy(name: str, address: str = "0.0.0.0") -> bool:
+    return any(proxy_for(f"ec2ddp-{name}-{door}", address) for door in ("bastion", "node0"))
+
+
+def caller_cidr(name: str) -> str:
     url = os.environ.get("EC2DDP_MY_IP_URL", MY_ADDRESS_URL)
     try:
-        # Not through a proxy, whose address is not the one that SSH comes from.
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=8) as reply:
+        # By the way that SSH takes. A web proxy has another address than a connection that is made from here.
+        is_direct = not (urllib.request.getproxies() and _has_ssh_proxy(name))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_direct else None))
+        with opener.open(url, timeout=8) as reply:
             address = ipaddress.IPv4Address(reply.read(64).decode().strip())
         if address.is_unspecified:
             raise ValueError(f"it answered {address}")
@@ -48,15 +55,17 @@ def caller_cidr() -> str:
     return f"{address}/32"
 
 
-def require_route(subnet: Subnet) -> None:
-    """Raise unless this machine has a route to the subnet. It asks the kernel, and sends nothing."""
+def require_route(subnet: Subnet, name: str) -> None:
+    """Raise unless this machine has a way to the subnet. It asks ssh and the kernel, and sends nothing."""
+    if _has_ssh_proxy(name, address := str(ipaddress.ip_network(subnet.cidr)[4])):
+        return
     try:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((str(ipaddress.ip_network(subnet.cidr)[4]), 22))
+            probe.connect((address, 22))
     except OSError:
         raise Ec2ddpError(
             f"This machine has no route to {subnet.cidr} ({subnet.id}), so it could not reach the hosts. "
-            "Connect to your VPN, or drop --private."
+            "Connect to your VPN, put a ProxyCommand in ~/.ssh/config, or drop --private."
         ) from None
 
 

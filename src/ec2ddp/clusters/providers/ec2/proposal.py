@@ -97,6 +97,7 @@ def propose(
     cidrs = parallel.background(lambda: fixed or [query.caller_cidr()])
     options, notes = market.options(size)
     if spec.private:
+        network.require_route(options[0].subnets[0], query.cluster)
         notes += _check_private(options[0].subnets[0], spec)
     bastion_image = market.bastion_image() if needs_bastion else None
     if options[0].record.lacks_address and missing_ranks and size > addresses.USUAL_QUOTA:
@@ -149,7 +150,6 @@ def within_limits(
 
 
 def _check_private(subnet: network.Subnet, spec: ClusterSpec) -> list[str]:
-    network.require_route(subnet)
     if subnet.has_nat:
         toll = "warning: saves that cross a NAT gateway cost about $4.50 for 100 GB, outside the budget."
         return [f"{toll} An S3 gateway endpoint is free."] if spec.store and not subnet.has_endpoint else []

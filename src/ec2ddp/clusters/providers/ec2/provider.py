@@ -110,6 +110,8 @@ class Ec2Provider:
                 state.forget(self._target.name)
             return None
         cluster = as_cluster(self._label, self.aws.region, inventory.record, inventory.instances)
+        if inventory.key_pairs:
+            cluster = replace(cluster, created=inventory.key_pairs[0]["CreateTime"].timestamp())
         if self._target.owner and not self.owns_state:
             self._join(inventory)
         if self.owns_state:
@@ -158,7 +160,7 @@ class Ec2Provider:
         mark = guests.rule_mark(self._as_guest(inventory)) if self._is_guest else network.OWN_RULE
         if cluster.running and not (record.ssh_cidr or record.private):
             try:
-                cidr = network.caller_cidr()
+                cidr = network.caller_cidr(self._label.name)
             except Ec2ddpError as error:
                 self._console.warn(str(error))
                 return cluster

@@ -138,8 +138,10 @@ class Search:
 
     def _survey(self, inventory: Inventory) -> _Survey:
         places = self._places[:1] if inventory.is_established else self._places
-        cidr = functools.cache(lambda: parallel.background(network.caller_cidr))
-        asked = {aws: RegionQuery(self._types, lambda: cidr().result(), {}) for aws in places}
+        cidr = functools.cache(lambda: parallel.background(network.caller_cidr, self._label.name))
+        asked = {
+            aws: RegionQuery(self._label.name, self._types, lambda: cidr().result(), {}) for aws in places
+        }
 
         @explained()
         def look(aws: Aws) -> Proposal:

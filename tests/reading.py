@@ -1,11 +1,13 @@
 """What tests read out of the command's output, and the text that they try to break it with."""
 
 import json
+import multiprocessing
 import os
 import random
 import re
 import shutil
 import threading
+import tracemalloc
 from pathlib import Path
 
 JOBS = Path(__file__).parent / "jobs"
@@ -99,3 +101,18 @@ def steps_by_rank(log):
     """The steps that each rank of jobs/asked.py has taken, over all attempts."""
     found = re.findall(r"rank(\d+)\] step (\d+) ", log)
     return [[int(step) for one, step in found if one == rank] for rank in sorted({one for one, _ in found})]
+
+
+def peak_bytes(work):
+    """The most that `work` has allocated. It runs in a fork, where other tests' threads allocate nothing."""
+    peak = multiprocessing.Value("q")
+
+    def measure():
+        tracemalloc.start()
+        work()
+        peak.value = tracemalloc.get_traced_memory()[1]
+
+    (child := multiprocessing.get_context("fork").Process(target=measure, daemon=True)).start()
+    child.join(120)
+    assert child.exitcode == 0
+    return peak.value

@@ -4,7 +4,6 @@ import io
 import os
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +16,7 @@ from ec2ddp.metrics.events import EventReader
 from ec2ddp.metrics.readings import meaning
 from ec2ddp.node.agent import metric_files
 from tests.metric_files import events, trainer_state, write
+from tests.reading import peak_bytes
 
 EVENTS = "events.out.tfevents.1700000000.host.1.0"
 LATER = "events.out.tfevents.1700000009.a.1.0"
@@ -89,9 +89,9 @@ def test_the_training_loss_is_found(tmp_path, form):
 
 
 def test_tags():
-    best_first = ["train/loss", "train_loss_step", "loss", "train_loss_epoch", "train/ce_loss"]
+    best_first = ["train/loss", "train_loss_step", "loss", "train_loss_epoch", "train/ce_loss", "mlm_loss"]
     assert sorted(set(best_first), key=meaning) == best_first
-    others = "val_loss valLoss eval/loss Loss/test ood_loss train/loss_scale train_acc val/acc_top5 lr"
+    others = "val_loss valLoss eval/loss Loss/test train/loss_scale train_acc val/acc_top5 lr"
     assert not any(map(meaning, others.split()))
     assert {meaning(tag).quantity for tag in ("val_acc", "eval/accuracy", "Accuracy/test")} == {"accuracy"}
 
@@ -142,14 +142,13 @@ def test_the_live_view_ends_with_the_exact_loss_and_looks_past_a_file_without_on
 
 
 def test_a_long_trainer_state_is_not_held_in_memory():
-    data, peaks = trainer_state(range(12_000)), []
-    for _ in range(2):  # The interpreter may grow a table of its own during one of them.
-        file = io.BufferedReader(io.BytesIO(data))
-        tracemalloc.start()
-        assert sum(1 for _ in find.parse("trainer_state.json", file)) == 12_001
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert min(peaks) < len(data) / 2
+    data = trainer_state(range(12_000))
+
+    def read():
+        found = find.parse("trainer_state.json", io.BufferedReader(io.BytesIO(data)))
+        assert sum(one.tag == "loss" for one in found) == 12_000
+
+    assert peak_bytes(read) < len(data) / 2
 
 
 def test_a_node_searches_in_turns_and_then_rests(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 import json
 import random
-import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -11,6 +10,8 @@ from ec2ddp.cli.report import report
 from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.metrics import curves, find
 from ec2ddp.report import page
+from tests.metric_files import events, write
+from tests.reading import peak_bytes
 
 ROWS = [
     {"step": 10, "loss": 2.0, "samples_per_second": 100, "seconds": 1},
@@ -21,6 +22,7 @@ ROWS = [
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("EC2DDP_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -68,12 +70,56 @@ def test_table(fetched):
     fetched("a", rows=None, started=200, ended=None, state="failed", exit_code=3, cost_usd=None)
     result = invoke()
     assert [" ".join(line.split()) for line in result.stdout.splitlines()] == [
-        "RUN STATE NODES STEPS LOSS ACCURACY SAMPLES/S SENT TIME COST GOODPUT JOB",
-        "b succeeded 2 30 0.5000 80.00% 50 2.0 MB 1m30s $1.50 - baseline: resnet --lr 0.1",
-        "a failed (3) 2 - - - - - - unknown - resnet --lr 0.1",
+        "RUN LABEL STATE LOSS ACCURACY SAMPLES_PER_SECOND STEPS SENT TIME COST",
+        "b baseline succeeded 0.5000 0.8000 50 30 2.0 MB 1m30s $1.50",
+        "a - failed (3) - - - - - - -",
     ]
     assert "a: no metrics.jsonl" in result.stderr
     assert [run["label"] for run in summaries()] == ["baseline", None]
+
+
+def sweep(fetched):
+    for name, lr, val_loss, tag in (
+        ("a", 1, 3, "val_loss"),
+        ("b", 2, "NaN", "val_loss"),
+        ("c", 3, 1, "Val/Loss"),
+    ):
+        rows = f'{{"step": 1, "lr": 5, "loss": {lr}, "{tag}": 9, "eval": {{"f1": {lr}}}, "note": "x"}}\n'
+        args = ["--epochs", "3", f"optim.lr={lr}", "--hf-token", name, *(["--amp"] if name == "c" else [])]
+        fetched(name, rows + f'{{"step": 2, "{tag}": {val_loss}}}', params={"lr": lr}, args=args, cost_usd=0)
+
+
+def test_every_scalar_is_shown_with_the_settings_that_differ(fetched):
+    sweep(fetched)
+    header, first, *_ = (line.split() for line in invoke().stdout.splitlines())
+    assert header == ["RUN", "STATE", "LR", "AMP", "VAL/LOSS", "EVAL/F1", "LOSS", "LR", "STEPS", "TIME"]
+    assert first == ["a", "succeeded", "1", "-", "3", "1", "1", "5", "2", "1m30s"]
+    last = summaries()[-1]
+    assert (last["differs"], last["metrics"]["val/loss"]) == ({"lr": "3", "amp": "yes"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "order"),
+    [("val_loss", "cab"), ("LOSS-VAL:max", "acb"), ("eval/f1", "cba"), ("eval_f1:min", "abc")],
+)
+def test_the_first_metric_ranks(fetched, metric, order):
+    sweep(fetched)
+    assert "".join(run["id"] for run in summaries("--metric", metric, "--metric", "loss")) == order
+    assert len(invoke("--metric", metric, "--metric", "loss").stdout.split("\n")[0].split()) == 8
+    with pytest.raises(UsageError, match=r"logged vloss\. They have .*val_loss"):
+        invoke("--metric", "vloss")
+
+
+def test_a_curve_covers_the_folders_of_all_attempts(fetched):
+    folder = fetched("a", ROWS[1:], at="node0/outputs/f00d")
+    write(folder, {"node0/outputs/zzz/metrics.jsonl": b'{"step": 10, "loss": 7}\n{"step": 20, "loss": 8}'})
+    write(folder, {"node0/undone/outputs/x/metrics.jsonl": b'{"step": 40, "loss": 9}'})
+    write(
+        folder, {"node0/tb/events.out.tfevents.1.a": events("val/bleu", [20, 30]) + events("train/loss", [6])}
+    )
+    found = find.all_metrics(list(find.files_in(folder)), len).values()
+    assert found["loss"] == [(10, 7), (20, 1), (30, 0.5)] and found["val/bleu"] == [(1, 20), (2, 30)]
+    assert "train/loss" not in found and summaries()[0]["steps"] == 30
 
 
 def test_runs_are_chosen_by_id_sweep_or_folder(fetched, tmp_path):
@@ -125,11 +171,9 @@ def test_a_long_file_takes_little_memory_and_keeps_its_extremes(tmp_path):
     path = tmp_path / "metrics.jsonl"
     rows = ({"step": step, "loss": step, "accuracy": float(step == 777)} for step in range(1, 20_001))
     path.write_text("\n".join(map(json.dumps, rows)))
-    tracemalloc.start()
-    metrics = find.find_metrics(list(find.files_in(tmp_path)), len)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < path.stat().st_size
+    files = list(find.files_in(tmp_path))
+    assert peak_bytes(lambda: find.find_metrics(files, len)) < path.stat().st_size
+    metrics = find.find_metrics(files, len)
     assert curves.MOST_POINTS / 2 <= len(metrics.loss.points) <= curves.MOST_POINTS
     assert (metrics.loss.last, metrics.best_accuracy) == (20_000, 1)
     assert metrics.loss.mean() == pytest.approx(10_000.5)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -35,7 +36,7 @@ class Console:
         self._write(f"warning: {message}")
 
     def output(self, lines: bytes) -> None:
-        """Whole lines from a run, each with its node's prefix."""
+        """Whole lines from a run, each with its node's prefix, or what its debugger prints."""
         stream = sys.stderr if self.json else sys.stdout
         with _printing:
             try:
@@ -48,6 +49,21 @@ class Console:
                 if not self.outlives_pipe:
                     raise
                 discard(stream)
+
+    def read_line(self, wait_s: float) -> str | None:
+        """The next line for the debugger: None if there is none yet, and empty at the end of the input."""
+        try:
+            if not select.select([0], [], [], wait_s)[0]:
+                return None
+            line = b""
+            # Unbuffered, for `select` knows nothing of a buffer.
+            while not line.endswith(b"\n") and (byte := os.read(0, 1)):
+                line += byte
+        except OSError:
+            line = b""
+        if not (line and os.isatty(0)):
+            self.output(line.rstrip(b"\r\n") + b"\n")
+        return line.decode(errors="replace")
 
     def confirm(self, question: str) -> None:
         """Return if the user agrees, and raise otherwise."""

@@ -234,6 +234,8 @@ GROUPS = {
     "overlap": overlap,
     "train": train,
     "shell-and-uv": launcher_environments.shell_and_uv,
+    "rerun": launcher_environments.rerun,
+    "report": launcher_inputs.report,
     "image": launcher_environments.image,
     "throughput": launcher_throughput.throughput,
     "deploy": deploy,

@@ -1,6 +1,9 @@
 """The launcher's benchmarks of data that is there already, and of a store with many runs."""
 
+import json
 import os
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -102,3 +105,24 @@ def many_runs(lab, arguments):
     )
     row("`status`, with 2,000 runs in the bucket", took[2000], "200 runs", took[200], at_most=2)
     row("The first `status`, which lists them all anew", cold[2000], "200 runs", cold[200])
+
+
+def report(lab, arguments):
+    """One real run with a model of 1 GB and 10,000 lines of metrics, linked under 99 other ids."""
+    hosts = up(lab, "--no-bastion")
+    lines = (
+        """seq 10000 | sed 's/.*/{"step": &, "loss": 0.&, "val_loss": 1.&, "lr": 0.001}/' >metrics.jsonl"""
+    )
+    lab.ec2ddp("train", "--command", f"{lines}; head -c 1000000000 /dev/urandom >model.pt", timeout=900)
+    run_id = status(lab)["runs"][0]["id"]
+    plan = f"sed s/{run_id}/$new/g {run_id}/plan.json >plan && mv plan $new/plan.json"
+    hosts["node0"].run(
+        f"cd ec2ddp/runs && for n in $(seq 99); do new={run_id}-$n; cp -al {run_id} $new; {plan}; done"
+    )
+    counter = f"grep {hosts['node0'].interface}: /proc/net/dev"
+    before = int(hosts["node0"].run(counter).stdout.split(":")[1].split()[8])
+    began, done = time.perf_counter(), lab.ec2ddp("report", "--metric", "val_loss", "--json", timeout=900)
+    print(f"report: {time.perf_counter() - began:.3g} s", file=sys.stderr)
+    sent = int(hosts["node0"].run(counter).stdout.split(":")[1].split()[8]) - before
+    assert [run["steps"] for run in json.loads(done.stdout)["runs"]] == [10_000] * 100
+    row("Bytes that `report` takes from 100 runs", sent / 1e6, "their outputs", 1e5, at_most=0.01, unit="MB")

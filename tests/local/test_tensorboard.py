@@ -13,7 +13,7 @@ import pytest
 
 import ec2ddp
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, watch
+from ec2ddp.runs import copies, watch
 from tests.metric_files import events, trainer_state, write
 
 EVENTS = "events.out.tfevents.1700000000.host.1.0"
@@ -75,10 +75,10 @@ def test_a_report_gets_the_trainer_s_state_out_of_a_save(laptop, tmp_path, monke
     write(laptop.project, files)
     laptop.direct("copies.py", "--checkpoint", "out")
     monkeypatch.setenv("EC2DDP_HOME", str(laptop.state_dir))
-    monkeypatch.setattr(fetching, "copies_of", lambda *_: ([], []))  # As in a store, which has only the save.
+    monkeypatch.setattr(copies, "running_nodes", lambda *_: [])  # As in a store, which has only the save.
+    monkeypatch.setattr(copies, "stored_run", lambda *_: ec2ddp.RunInfo("r", "r", "", "succeeded", 1, 1, 0))
     monkeypatch.setattr(Session, "store", property(lambda session: session.disk_of(session.cluster.nodes[0])))
-    with ec2ddp.connect() as live:
-        fetching.fetch_metrics(live.session, [], tmp_path / "runs", ec2ddp.Console())
+    ec2ddp.fetch_metrics(root=tmp_path / "runs")
     assert ec2ddp.compare(root=tmp_path / "runs")[0].loss == 2
     assert not any((tmp_path / "runs").rglob("model.bin"))
 

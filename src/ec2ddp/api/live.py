@@ -1,7 +1,9 @@
 """The handle on an existing cluster."""
 
 import contextlib
+import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,11 +24,12 @@ from ec2ddp.model.guests import Guest, choose_guest, read_guest
 from ec2ddp.model.runs import RunFile, base_id, is_of, node_names, own_first, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
 from ec2ddp.node.agent import commands
+from ec2ddp.node.agent.enter import entering
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, pushing, querying, queueing, removing, starting
+from ec2ddp.runs import fetching, metric_copies, pushing, querying, queueing, removing, starting
 from ec2ddp.runs.following import print_so_far, tail_offsets
 from ec2ddp.runs.watch import Snapshot, snapshots
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -126,7 +129,10 @@ class LiveCluster:
         if follow and run.active and is_of(run, self.info):
             chosen = names if node or (rank is not None and run.attempts) else ()
             offsets = tail_offsets(self._session, run, tail, rank)
-            return AttachedRun(self._session, run.id, self._console, offsets, chosen, rank).follow()
+            # The end of a script's input would make the debugger quit, and so end the run.
+            return AttachedRun(
+                self._session, run.id, self._console, offsets, chosen, rank, os.isatty(0)
+            ).follow()
         print_so_far(self._session, run, names, rank, self._console, tail)
         return run
 
@@ -231,6 +237,21 @@ class LiveCluster:
                 for file in fetching.list_run_files(self._session, run, chosen, self._console)
             ]
 
+    def metrics(self, run_id: str | None = None) -> dict[str, list[tuple[float, float]]]:
+        """Return every scalar that a run has logged so far, by its tag, as pairs of a step and a value."""
+        from ec2ddp.metrics.find import all_metrics, files_in
+
+        with self._readable():
+            run = self._one_run(run_id)
+            folder = Path(self._metric_copies.name, run.id)
+            metric_copies.mirror(self._session, run, folder, self._console)
+        return all_metrics(list(files_in(folder)), len).values()
+
+    @functools.cached_property
+    def _metric_copies(self) -> "tempfile.TemporaryDirectory[str]":
+        """Kept between calls, so that only files which have changed are copied."""
+        return tempfile.TemporaryDirectory(prefix="ec2ddp-")
+
     def remove(
         self, run_ids: str | Sequence[str] = (), older_than: str | None = None, dry_run: bool = False
     ) -> list[RunInfo]:
@@ -245,20 +266,42 @@ class LiveCluster:
         """Copy data to every node. A relative destination appears in the working folder of each run."""
         return pushing.push(self._session.open(), Path(source), destination, self._console)
 
-    def execute(self, argv: str | Sequence[str], hosts: str | Sequence[str] = ()) -> dict[str, int]:
-        """Run a command, or shell text, on every node or the named hosts. Returns each one's exit status."""
+    def execute(
+        self, argv: str | Sequence[str], hosts: str | Sequence[str] = (), run_id: str | None = None
+    ) -> dict[str, int]:
+        """Run a command, or shell text, on every node or the named hosts. Returns each one's exit status.
+
+        With `run_id` it runs in that run's folder and environment, by default on the run's nodes.
+        """
         if not argv and not isinstance(argv, str):
             raise UsageError("Give a command to run.")
-        argv = ("bash", "-c", argv) if isinstance(argv, str) else words("argv", argv)
-        session = self._session.open()
-        chosen = list(dict.fromkeys(map(self.info.host, words("hosts", hosts)))) or self.info.nodes
+        session, run = self._session.open(), self._run_to_enter(run_id)
+        argv = (
+            ("sh" if run and run.image else "bash", "-c", argv)
+            if isinstance(argv, str)
+            else words("argv", argv)
+        )
+        names = words("hosts", hosts) or (run.node_names if run else ())
+        chosen = list(dict.fromkeys(map(self.info.host, names))) or self.info.nodes
 
         def on(host: Host) -> int:
+            whole = [*(session.call(host, entering, run.id, session.preferred_python) if run else ()), *argv]
             with session.agent(host).talking() as wire:
-                running = begin_call(wire, commands.execute, list(argv), host.name, session.preferred_python)
+                running = begin_call(wire, commands.execute, whole, host.name, session.preferred_python)
                 return running.result(self._console.output)
 
         return {host.name: status for host, status in session.each(chosen, on).items()}
+
+    def _one_run(self, run_id: str | None) -> RunInfo:
+        if len(found := self._select(run_id)) > 1:
+            raise UsageError(f"{found[0].sweep} is a sweep. Name one of its runs, such as {found[0].id}.")
+        return found[0]
+
+    def _run_to_enter(self, run_id: str | None) -> RunInfo | None:
+        run = None if run_id is None else self._one_run(run_id)
+        if run and not run.attempts:
+            raise Ec2ddpError(f"Run {run.id} has not started, so no node has a folder for it yet.")
+        return run
 
     def doctor(
         self,
@@ -321,16 +364,27 @@ class LiveCluster:
         self.refresh()
         return snapshots(self._session)
 
+    def copy_metrics(self, runs: Sequence[RunInfo], root: Path) -> None:
+        with self._readable():
+            metric_copies.copy_metrics(self._session, runs, root, self._console)
+
     def plans(self, job: Job) -> list[tuple[dict[str, Any], str]]:
         """Return what each node would run, as a JSON document and as shell text."""
         planned = starting.dry_run(self._session, job, self._console)
         return [({"format": PLAN.version, **asdict(plan)}, text) for plan, text in planned]
 
-    def login_command(self, host: str, ssh_options: list[str], command: Sequence[str]) -> list[str]:
+    def login_command(
+        self, host: str | None, ssh_options: list[str], command: Sequence[str], run_id: str | None = None
+    ) -> list[str]:
         """Return what to run for a shell on a host, or a command there. One word alone is shell text."""
         session = self._session.open()  # Lets this machine in again, if its address has changed.
-        require_running(chosen := self.info.host(host))
+        run = self._run_to_enter(run_id)
+        require_running(chosen := self.info.host(host or (run.node_names[0] if run else "node0")))
         keys.learn_host_keys(self.info, [self.info.door, chosen], session.agent)
+        if run:
+            own = ["sh" if run.image else "bash", "-c", *command] if len(command) == 1 else command
+            command = [*session.call(chosen, entering, run.id, session.preferred_python), *own]
+            ssh_options = [*ssh_options, *(["-t"] if os.isatty(0) else [])]
         remote = [openssh.for_any_shell(command)] if len(command) > 1 else list(command)
         return session.transport.login_command(chosen, ssh_options, remote)
 

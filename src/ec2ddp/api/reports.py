@@ -2,15 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
+from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, SettingError, UsageError
+from ec2ddp.model.runs import is_own, runs_named
 from ec2ddp.report import folders, table as table
 from ec2ddp.report.comparing import Place, compare as compare
+from ec2ddp.report.ranking import columns_of as columns_of
 from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
 from ec2ddp.settings.fields import words
 
@@ -25,17 +28,41 @@ def fetch_metrics(
     console: Console = UNATTENDED,
     store: str | None = None,
 ) -> None:
-    """Bring what `compare` needs of the runs in `store` to `root`.
+    """Bring what `compare` needs to `root`, from a cluster, a store or a scheduler. By default of your runs.
 
-    With no `store` and nothing fetched yet, that is the last store used, if there is one.
+    What cannot be reached is left out with a warning, unless it is a `store` that you have named.
     """
-    target = Target(cluster or Target.name, store=store) if store else Target()
-    if store or (not os.path.isdir(root) and state.last_store(target.name).exists()):
-        from ec2ddp.clusters.lookup import store_session
-        from ec2ddp.runs import fetching
+    target, names = Target(cluster or Target.name, store=store), words("runs", runs)
+    if names and all(map(os.path.isdir, names)):
+        return
 
-        if session := store_session(target):
-            fetching.fetch_metrics(session, words("runs", runs), Path(root), console)
+    def lacking(known: Sequence[RunInfo], owner: str | None) -> list[RunInfo]:
+        named = {run.id: run for name in names for run in runs_named(known, name)}
+        chosen = named.values() if names else [run for run in known if store or is_own(run, owner)]
+        return [run for run in chosen if run.attempts and not metric_copies.is_here(run, Path(root))]
+
+    from ec2ddp.api.runs import open_runs
+    from ec2ddp.runs import metric_copies
+    from ec2ddp.schedulers import records, runs as submitted
+
+    with _warning_of_failure(console):
+        for run in lacking(submitted.statuses(records.recorded(target.name, console.warn), console), None):
+            submitted.copy_metrics(run, Path(root), console)
+    if store or state.cluster_folder(target.name).exists() or state.last_store(target.name).exists():
+        with (
+            contextlib.nullcontext() if store else _warning_of_failure(console),
+            open_runs(target, console) as live,
+        ):
+            if wanted := lacking(live.runs(), live.session.owner()):
+                live.copy_metrics(wanted, Path(root))
+
+
+@contextlib.contextmanager
+def _warning_of_failure(console: Console) -> Iterator[None]:
+    try:
+        yield
+    except Ec2ddpError as error:
+        console.warn(f"only what is on this machine is shown. {error}")
 
 
 def tensorboard(

@@ -12,7 +12,7 @@ import typer
 from ec2ddp import __version__
 from ec2ddp.cli import clusters, hosts, jobs, money, report, schedulers
 from ec2ddp.cli.help import GroupedHelp
-from ec2ddp.cli.options import JobCommand, ResumeCommand, with_settings
+from ec2ddp.cli.options import JobCommand, TrailingWords, with_settings
 from ec2ddp.console import discard, end_as_on_ctrl_c
 from ec2ddp.errors import Ec2ddpError
 
@@ -31,7 +31,8 @@ _PARSERS = {
     "train": JobCommand,
     "run": JobCommand,
     "submit": JobCommand,
-    "resume": ResumeCommand,
+    "resume": TrailingWords,
+    "ssh": TrailingWords,
 }
 _GROUPS = {
     "queue": "Show PBS or Slurm jobs, queues and nodes, or cancel.",

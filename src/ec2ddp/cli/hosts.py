@@ -14,16 +14,21 @@ from ec2ddp.errors import Ec2ddpError, UsageError
 from ec2ddp.settings.cluster import Target
 from ec2ddp.settings.job import Job
 
+InRun = Annotated[
+    str | None, typer.Option("--run", metavar="RUN", help="In that run's folder, environment and container.")
+]
+
 
 def execute(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="One word alone is shell text.")],
     target: Target,
     console: Console,
     host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Default: every node.")] = None,
+    run_id: InRun = None,
 ) -> None:
     """Run a command on every node, in its PyTorch environment."""
     with api.clusters.connect(target, console) as live:
-        statuses = live.execute(command[0] if len(command) == 1 else command, host or ())
+        statuses = live.execute(command[0] if len(command) == 1 else command, host or (), run_id)
     if console.json:
         print_json({"exit_codes": statuses})
     for name, status in statuses.items():
@@ -33,8 +38,11 @@ def execute(
 
 
 def ssh(
+    context: typer.Context,
     target: Target,
-    host: Annotated[str, typer.Argument(help="A node, or bastion.")] = "node0",
+    host: Annotated[
+        str | None, typer.Argument(help="A node, or bastion. Default: node0, or the run's head.")
+    ] = None,
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]", show_default=False)] = None,
     forward: Annotated[
         list[str] | None, typer.Option("--forward", "-L", metavar="PORT", help="Or LOCAL:REMOTE. Repeatable.")
@@ -42,16 +50,17 @@ def ssh(
     show_config: Annotated[
         bool, typer.Option("--config", help="Print the line that gives ssh and VS Code these hosts.")
     ] = False,
+    run_id: InRun = None,
 ) -> None:
     """Log in to a host, and forward ports from it."""
     options = [word for ports in forward or () for word in ("-L", _forwarding(ports))]
     with api.clusters.connect(target, Console()) as live:
         if show_config:
-            included, alias = live.ssh_config(host)
+            included, alias = live.ssh_config(host or "node0")
             Console().say(f"Put this at the top of ~/.ssh/config, then connect to {alias}:")
             print(f'Include "{included}"')
             return
-        argv = live.login_command(host, options, command or ())
+        argv = live.login_command(host, options, [*(command or ()), *context.meta.get("args", ())], run_id)
     try:
         os.execvp(argv[0], argv)
     except FileNotFoundError:

@@ -136,8 +136,8 @@ class JobCommand(GroupedHelp):
         return rest
 
 
-class ResumeCommand(TyperCommand):
-    """The parser of `resume`. What follows `--` takes the place of the script's arguments."""
+class TrailingWords(TyperCommand):
+    """Sets apart what follows `--`, so that it is not taken for an optional argument before it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:

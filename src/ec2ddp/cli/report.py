@@ -19,11 +19,15 @@ from ec2ddp.settings.cluster import Target
 def report(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Run ids, sweep ids or folders. Default: all fetched runs."),
+        typer.Argument(metavar="[RUN]...", help="Run ids, sweep ids or folders. Default: all of yours."),
     ] = None,
     root: Annotated[
-        Path, typer.Option("--from", metavar="DIR", help="Where the fetched runs are.")
-    ] = RESULTS,
+        Path | None, typer.Option("--from", metavar="DIR", help="The runs fetched to there, and no others.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Show this one. The first ranks the runs; add :min or :max."),
+    ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Also write a page with curves and costs.")
     ] = None,
@@ -35,14 +39,16 @@ def report(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare fetched runs: loss, accuracy, throughput and cost."""
+    """Compare runs by their metrics, settings and cost, wherever they are."""
     console, table = Console(), api.reports.table
-    api.reports.fetch_metrics(runs or (), root, name, console, store)
-    found = api.reports.compare(runs or (), root, html, name, console)
+    if store or not root:
+        api.reports.fetch_metrics(runs or (), root or RESULTS, name, console, store)
+    found = api.reports.compare(runs or (), root or RESULTS, html, name, console, metric or ())
     if as_json:
         print_json({"runs": list(map(asdict, found))})
     else:
-        print_table(table.HEADER, map(table.cells, found))
+        cells = table.table_of(found, api.reports.columns_of(found, metric or ()))
+        print_table([one.title for one in cells], zip(*(one.texts for one in cells), strict=True))
         for run in found:
             for note in run.notes:
                 console.warn(table.printable(f"{run.id}: {note}"))

@@ -21,10 +21,12 @@ from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.runs import select_runs
 from ec2ddp.node.agent.runner_calls import give_up_on
 from ec2ddp.node.attempts import AttemptChanges
+from ec2ddp.node.probe.page import IN_DEBUGGER
 from ec2ddp.node.supervisor import queue_calls
 from ec2ddp.node.supervisor.node_poll import node_status
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying, queueing, starting
+from ec2ddp.runs.debugging import Debugger
 from ec2ddp.runs.following import LogReader, NodeGone
 
 POLL_S, QUIET_WAIT_S = 0.3, 3
@@ -40,8 +42,11 @@ class AttachedRun:
         offsets: Mapping[str, int] | None = None,
         names: Sequence[str] = (),
         rank: int | None = None,
+        may_debug: bool = True,
     ) -> None:
         """With `names` or `rank`, only those lines are printed."""
+        self._may_debug = may_debug
+        self._debugger: Debugger | None = None
         self._session, self._run_id, self._console = session, run_id, console
         self._offsets, self._names, self._rank = dict(offsets or {}), names, rank
         self._queue, self._followed, self._told = QueueView([], [], None), 0, ""
@@ -104,8 +109,13 @@ class AttachedRun:
 
     def follow(self) -> RunInfo:
         """Print its output, until it has ended or cannot go on without a person."""
-        while not (run := self._step()):
-            time.sleep(POLL_S)
+        try:
+            while not (run := self._step()):
+                time.sleep(POLL_S)
+        finally:
+            if self._debugger:
+                self._debugger.close()
+                self._debugger = None
         if self._was_queued:
             with contextlib.suppress(Ec2ddpError):
                 self._session.call(self._session.cluster.door, queue_calls.hold, False)
@@ -158,7 +168,16 @@ class AttachedRun:
         """Print an attempt's output, and return how the run stands, even if its nodes cannot say."""
         session, run_id = self._session, self._run_id
         names = names or [node.name for node in session.cluster.nodes]
-        reader = LogReader(session, run_id, self._console, names, self._rank, self._offsets, self._find_gone)
+        reader = LogReader(
+            session,
+            run_id,
+            self._console,
+            names,
+            self._rank,
+            self._offsets,
+            self._find_gone,
+            self._watch_for_stops,
+        )
         try:
             run = reader.follow()
         finally:
@@ -176,6 +195,11 @@ class AttachedRun:
         if run.state == "interrupted" and session.cluster.running and (gone := _missing(session.cluster)):
             return lifecycle.with_lost_node(run, gone[0])
         return run
+
+    def _watch_for_stops(self, lines: bytes) -> None:
+        """Only once a rank says that it has stopped are the nodes asked, so other runs pay nothing."""
+        if self._may_debug and not self._debugger and IN_DEBUGGER.encode() in lines:
+            self._debugger = Debugger(self._session, self._run_id, self._console)
 
     def _have_runners_ended(self) -> bool:
         """Whether the last attempt is over on all nodes. A large last copy to the store keeps it going."""

@@ -7,13 +7,13 @@ file. So the records are cut here, and checked and decoded by TensorBoard's code
 import functools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from ec2ddp.metrics.readings import Reading, meaning, number
+from ec2ddp.metrics.readings import Reading, number
 
 # Larger ones hold images or graphs, and are passed over without being kept.
 LARGEST_RECORD_BYTES = 1 << 20
@@ -38,7 +38,7 @@ def _scalar(value: Any) -> float | None:
     return number(listed[0]) if len(listed) == 1 else None
 
 
-def _decode(record: bytes, checksum: int) -> list[Reading] | None:
+def _decode(record: bytes, checksum: int, wanted: Callable[[str], object]) -> list[Reading] | None:
     try:
         event = event_pb2.Event.FromString(record)
     except Exception:  # protobuf's own DecodeError, and it is TensorBoard that brings protobuf.
@@ -46,7 +46,7 @@ def _decode(record: bytes, checksum: int) -> list[Reading] | None:
     found = [
         Reading(value.tag, event.step, scalar, event.wall_time)
         for value in event.summary.value
-        if meaning(value.tag) and (scalar := _scalar(value)) is not None
+        if wanted(value.tag) and (scalar := _scalar(value)) is not None
     ]
     # The checksum is slow, so only what is used gets one.
     return None if found and masked_crc32c(record) != checksum else found
@@ -55,7 +55,8 @@ def _decode(record: bytes, checksum: int) -> list[Reading] | None:
 class EventReader:
     """Decodes a stream of events from any offset. There, and after damage, it seeks the next record."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: Callable[[str], object] = bool) -> None:
+        self._wanted = wanted
         self.unfinished = b""
         self._to_skip, self._is_lost = 0, False
 
@@ -68,7 +69,7 @@ class EventReader:
             if is_whole and size <= LARGEST_RECORD_BYTES:
                 if end + _CHECKSUM.size > len(data):
                     break
-                found = _decode(data[start:end], _CHECKSUM.unpack_from(data, end)[0])
+                found = _decode(data[start:end], _CHECKSUM.unpack_from(data, end)[0], self._wanted)
                 is_whole = found is not None
                 yield from found or ()
             if is_whole:

@@ -1,6 +1,7 @@
-"""Chooses the files that hold a run's loss, and reads each with the reader for its kind."""
+"""Chooses the files that hold a run's metrics, and reads each with the reader for its kind."""
 
 import io
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from ec2ddp.core.files.text import as_text
 from ec2ddp.metrics import text_files
-from ec2ddp.metrics.curves import Metrics
-from ec2ddp.metrics.readings import Reading, splits
+from ec2ddp.metrics.curves import MOST_TAGS, Metrics
+from ec2ddp.metrics.readings import Reading, spelling, splits
 from ec2ddp.model.units import count
 from ec2ddp.node.agent.metric_files import CSV, EVENTS, JSONL, TRAINER_STATE, MetricFile, kind_of
 from ec2ddp.node.saves.places import SET_ASIDE
@@ -52,13 +53,10 @@ def find_metrics(
     read: Callable[[MetricFile], Readings] = _whole_file,
 ) -> Metrics:
     """Reads one group of files after another, until one has a loss or is a metrics.jsonl with any curve."""
-    own = sorted((file for file in files if kind_of(file.name) == JSONL), key=_depth)
     lossless = []
-    for group in filter(None, [own[:1], *_library_groups(files)]):
+    for group in _groups(files):
         before_reading(group)
-        metrics, is_own = _collect(group, read), group == own[:1]
-        if is_own and own[1:]:
-            metrics.notes.insert(0, f"read {own[0].name}, one of {len(own)} metrics files")
+        metrics, is_own = _collect(group, read), kind_of(group[0].name) == JSONL
         if metrics.loss.points or (is_own and (metrics.accuracy.points or metrics.pace.points)):
             return metrics
         problem = "has no loss, accuracy or samples_per_second"
@@ -67,6 +65,28 @@ def find_metrics(
         lossless.append(metrics)
     (nothing := Metrics()).notes.append("no metrics.jsonl, event file, metrics.csv or trainer_state.json")
     return min(lossless, key=lambda metrics: not metrics.accuracy.points, default=nothing)
+
+
+def all_metrics(files: Sequence[MetricFile], before_reading: Callable[[list[MetricFile]], object]) -> Metrics:
+    """As `find_metrics`, with the scalars that the first node to log any has in its other files."""
+    taken: list[list[MetricFile]] = []
+    before_reading(list(files))
+    metrics = find_metrics(files, taken.append)
+    source = taken[-1] if metrics.loss.points else None
+    rank = min(map(_rank, source or files), default=0)
+    for group in _groups(files):
+        if _rank(group[0]) == rank and group != source:
+            # The Trainer writes `eval_loss` to its state, and the same as `eval/loss` to its events.
+            known, more = set(map(spelling, metrics.curves)), _collect(group, _whole_file).curves
+            metrics.curves.update({tag: curve for tag, curve in more.items() if spelling(tag) not in known})
+    return metrics
+
+
+def _groups(files: Sequence[MetricFile]) -> Iterator[list[MetricFile]]:
+    """Yields the files that are read together. Attempts may write to folders of their own, at one depth."""
+    own = sorted((file for file in files if kind_of(file.name) == JSONL), key=_depth)
+    by_depth = [list(group) for _, group in itertools.groupby(own, lambda file: _depth(file)[:-1])]
+    return filter(None, [*by_depth[:1], *_library_groups(files), *by_depth[1:]])
 
 
 def _library_groups(files: Sequence[MetricFile]) -> Iterator[list[MetricFile]]:
@@ -87,7 +107,8 @@ def _rank(file: MetricFile) -> int:
 
 def _depth(file: MetricFile) -> tuple[object, ...]:
     parts = file.name.split("/")
-    return len(parts) > 1, parts[0] != "node0", len(parts), parts
+    is_set_aside = bool(_SET_ASIDE & set(parts))
+    return is_set_aside, len(parts) > 1, parts[0] != "node0", _rank(file), len(parts), parts
 
 
 def _age(file: MetricFile) -> tuple[object, ...]:
@@ -115,9 +136,15 @@ def _collect(group: list[MetricFile], read: Callable[[MetricFile], Readings]) ->
 
     if kind == TRAINER_STATE:  # The one that got furthest counts, since the newest may be half written.
         group.sort(key=lambda file: max((one.step for one in readings(file) if one), default=0))
+    if kind == JSONL and group[1:]:  # A later attempt begins at a later step, or was written later.
+        group = sorted(
+            group, key=lambda file: (next((one.step for one in readings(file) if one), 0), file.modified_ns)
+        )
     for file in group:
         for reading in readings(file):
-            metrics.add(reading, "" if kind == JSONL else split_of[file.name])
+            metrics.add(reading, split_of[file.name] if kind != JSONL or group[1:] else "")
+    if metrics.has_too_many:
+        metrics.notes.append(f"only {MOST_TAGS} of the tags in {_names(group)} were read")
     if metrics.unreadable:
         metrics.notes.append(f"{metrics.unreadable} unreadable part(s) of {_names(group)} skipped")
     if metrics.not_finite:

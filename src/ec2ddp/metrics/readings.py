@@ -16,6 +16,24 @@ _FILLERS = {"epoch", "total", "avg", "average", "mean", "metric", "metrics", "sc
 _OF_LOSS = {"loss", "losses", "step", "batch", "iter", "iteration", "per", "running", "samples", "lm"}
 _OF_ACCURACY = {"acc", "accuracy", "top", "1"}
 _NO_LOSS = {"scale", "scaler", "weight", "coef", "std", "var", "min", "max", "best", "grad", "time"}
+_MORE_IS_BETTER = {
+    *(
+        "acc",
+        "accuracy",
+        "top",
+        "f",
+        "auc",
+        "auroc",
+        "ap",
+        "map",
+        "iou",
+        "miou",
+        "dice",
+        "precision",
+        "recall",
+    ),
+    *("bleu", "rouge", "psnr", "ssim", "r", "score", "reward", "return", "match", "samples", "throughput"),
+}
 
 
 class Reading(NamedTuple):
@@ -48,7 +66,7 @@ def finite(value: object) -> float | None:
 class Meaning(NamedTuple):
     quantity: str
     # Of several tags for one quantity, the lowest counts.
-    rank: tuple[bool, bool, bool, int, str]
+    rank: tuple[int, bool, bool, int, str]
 
 
 def _words(name: str) -> list[str]:
@@ -64,13 +82,34 @@ def meaning(tag: str, split: str = "") -> Meaning | None:
         words.add(split)
     is_training = bool(words & _TRAINING)
     if "loss" in words and not words & (_HELD_OUT | _NO_LOSS):
-        # An unknown word may name a held-out set, unless the tag says that it is of training.
-        is_odd = bool(words - _TRAINING - _FILLERS - _OF_LOSS)
-        rank = (is_odd, "epoch" in words, not is_training, len(listed), tag)
-        return Meaning(LOSS, rank) if is_training or not is_odd else None
+        # An unknown word may name a held-out set, so a tag with one and without "train" is the last resort.
+        doubt = (1 if is_training else 2) if words - _TRAINING - _FILLERS - _OF_LOSS else 0
+        return Meaning(LOSS, (doubt, "epoch" in words, not is_training, len(listed), tag))
     if words & {"acc", "accuracy"} and words <= _OF_ACCURACY | _HELD_OUT | _FILLERS:
         return Meaning(ACCURACY, (not words & _VALIDATION, not words & _HELD_OUT, False, len(listed), tag))
     return None
+
+
+def spelling(tag: str) -> tuple[str, ...]:
+    """What stays of a tag without its separators, letter case, order of words and "train"."""
+    return tuple(sorted(set(_words(tag)) - _TRAINING)) or (tag,)
+
+
+def with_split(tag: str, split: str) -> str:
+    return f"{split}/{tag}" if split and not set(_words(tag)) & (_TRAINING | _HELD_OUT) else tag
+
+
+def is_more_better(tag: str) -> bool:
+    words = set(_words(tag))
+    return bool(words & _MORE_IS_BETTER) and not words & {"loss", "error", "err"}
+
+
+def prominence(tag: str) -> tuple[bool, bool, bool, bool, bool, str]:
+    """Orders tags: those of validation, then of testing, then the rest, each with its losses first."""
+    words = set(_words(tag))
+    is_timing = bool(words & {"runtime", "second", "time"})  # The Trainer times its evaluations too.
+    lacks = [not words & kind for kind in (_VALIDATION, _HELD_OUT, {"loss"}, _MORE_IS_BETTER)]
+    return is_timing, lacks[0], lacks[1], lacks[2], lacks[3], tag
 
 
 def splits(names: Iterable[str]) -> dict[str, str]:

@@ -48,7 +48,7 @@ class _FileTail:
             from ec2ddp.metrics.events import EventReader
 
             if not (self._events and 0 <= file.size - self._offset <= EVENTS_TAIL_BYTES):
-                self._events, self._offset = EventReader(), max(0, file.size - EVENTS_TAIL_BYTES)
+                self._events, self._offset = EventReader(meaning), max(0, file.size - EVENTS_TAIL_BYTES)
             data = read(file, self._offset, file.size - self._offset)
             found, self._offset = self._events.feed(data), self._offset + len(data)
         else:

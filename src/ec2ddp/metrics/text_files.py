@@ -13,7 +13,7 @@ from ec2ddp.metrics.readings import Reading, finite, meaning, number
 LONGEST_LINE = 1 << 20
 MOST_LINES_ABOVE_HEADER = 20
 # Keys of metrics.jsonl of which only the last value counts.
-LATEST_KEYS = ("step", "seconds", "bytes_sent", "disagreement")
+LATEST_KEYS = ("step", "seconds", "bytes_sent")
 SPEED = "samples_per_second"
 HISTORY_KEY = '"log_history"'
 _STEP_NAMES = ("step", "global_step", "steps")
@@ -29,17 +29,25 @@ def _lines(text: IO[str]) -> Iterator[str]:
             yield line
 
 
+def _flat(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        yield from _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else [(prefix + key, value)]
+
+
 def read_jsonl(text: IO[str]) -> Iterator[Reading | None]:
     step = None
     for count, line in enumerate(_lines(text), 1):
         try:
-            row = {key.lower(): value for key, value in json.loads(line).items()}
+            row = {key.lower(): value for key, value in _flat(json.loads(line))}
         except (ValueError, RecursionError, AttributeError):
             yield None
             continue
         step = step if (given := finite(row.get("step"))) is None else given
-        for key in (*LATEST_KEYS, "loss", "accuracy", SPEED):
-            if key in row and (value := (finite if key in LATEST_KEYS else number)(row[key])) is not None:
+        for key in (
+            *(key for key in LATEST_KEYS if key in row),
+            *(key for key in row if key not in LATEST_KEYS),
+        ):
+            if (value := (finite if key in LATEST_KEYS else number)(row[key])) is not None:
                 yield Reading(key, count if step is None else step, value)
 
 
@@ -53,7 +61,8 @@ def _cells(line: str, separator: str) -> list[str]:
 def _header(lines: Iterator[str]) -> tuple[list[str], str]:
     for line in itertools.islice(lines, MOST_LINES_ABOVE_HEADER):
         names, separator = max(((_cells(line, one), one) for one in ",;\t|"), key=lambda pair: len(pair[0]))
-        if any(map(meaning, names)) and ((len(names) > 1 and all(names[1:2])) or " " not in names[0]):
+        is_known = any(meaning(name) or name.lower() in (*_STEP_NAMES, "epoch") for name in names)
+        if is_known and ((len(names) > 1 and all(names[1:2])) or " " not in names[0]):
             return names, separator
     return [], ","
 
@@ -73,7 +82,7 @@ def read_csv(text: IO[str]) -> Iterator[Reading | None]:
     """Reads metrics.csv, also as an editor or a spreadsheet has saved it."""
     names, separator = _header(lines := _lines(text))
     step_at = next((at for at, name in enumerate(names) if name.lower() in _STEP_NAMES), None)
-    wanted = {at: name for at, name in enumerate(names) if meaning(name)}
+    wanted = {at: name for at, name in enumerate(names) if name and at != step_at}
     last_at, previous, shortest = len(names) - 1, 0.0, 0
     for count, line in enumerate(lines if wanted else (), 1):
         if not any(cells := _cells(line, separator)) or cells == names:
@@ -89,8 +98,10 @@ def read_csv(text: IO[str]) -> Iterator[Reading | None]:
             continue
         previous, shortest = step, min(filter(None, (shortest, len(last))), default=0)
         for at, name in wanted.items():
-            if cells[at]:
-                yield None if (value := _value(cells[at])) is None else Reading(name, step, value)
+            if cells[at] and (value := _value(cells[at])) is not None:
+                yield Reading(name, step, value)
+            elif cells[at] and meaning(name):  # Other columns may well hold text.
+                yield None
 
 
 def _history(file: IO[str]) -> Iterator[Any]:
@@ -118,7 +129,7 @@ def read_trainer_state(text: IO[str]) -> Iterator[Reading | None]:
             yield None
             continue
         has_loss |= "loss" in entry
-        for tag in filter(meaning, entry):
+        for tag in entry.keys() - {"step"}:
             # `train_loss` is the mean of the whole run, and will do only where there is nothing else.
             if (value := number(entry[tag])) is not None and not (has_loss and tag == "train_loss"):
                 yield Reading(tag, step, value)

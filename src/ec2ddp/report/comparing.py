@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.errors import Ec2ddpError
 from ec2ddp.report import folders, page
-from ec2ddp.report.folders import Summary
+from ec2ddp.report.differences import differences
+from ec2ddp.report.folders import RunReport, Summary
+from ec2ddp.report.ranking import columns_of, place
+from ec2ddp.report.table import printable
 from ec2ddp.settings.fields import words
 
 Place = str | os.PathLike[str]
@@ -20,14 +24,27 @@ def compare(
     html: Place | None = None,
     cluster: str | None = None,
     console: Console = UNATTENDED,
+    metrics: str | Sequence[str] = (),
 ) -> list[Summary]:
-    """Sum up fetched runs, named by id, sweep or folder. By default all that are in `root`."""
+    """Sum up the runs in `root`, or those named by id, sweep or folder. The first of `metrics` ranks them."""
     paths = folders.find(words("runs", runs), Path(root), cluster)
-    found = [folders.read_run(path, console) for path in paths]
+    found = _with_differences([folders.read_run(path, console) for path in paths])
+    columns = columns_of([run.summary for run in found], wanted := words("metric", metrics))
+    if wanted:
+        found.sort(key=lambda run: place(run.summary, columns[0]))
+        console.say(f"Ranked {printable(columns[0].order)}")
     if html:
         try:
             Path(html).parent.mkdir(parents=True, exist_ok=True)
-            Path(html).write_text(page.render(found), encoding="utf-8")
+            Path(html).write_text(page.render(found, columns, bool(wanted)), encoding="utf-8")
         except OSError as error:
             raise Ec2ddpError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     return [run.summary for run in found]
+
+
+def _with_differences(runs: list[RunReport]) -> list[RunReport]:
+    columns = differences([run.settings for run in runs], {key for run in runs for key in run.summary.params})
+    return [
+        replace(run, summary=replace(run.summary, differs={key: columns[key][index] for key in columns}))
+        for index, run in enumerate(runs)
+    ]

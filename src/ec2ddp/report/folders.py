@@ -10,12 +10,14 @@ from typing import Any
 from ec2ddp.console import Console
 from ec2ddp.errors import DamagedError, Ec2ddpError, NewerFormatError, UsageError
 from ec2ddp.metrics.curves import Metrics
-from ec2ddp.metrics.find import files_in, find_metrics
-from ec2ddp.metrics.readings import finite
+from ec2ddp.metrics.find import all_metrics, files_in
+from ec2ddp.metrics.readings import finite, prominence
+from ec2ddp.metrics.text_files import SPEED
 from ec2ddp.model.runs import matching
 from ec2ddp.model.units import format_size
 from ec2ddp.node.agent.metric_files import MetricFile
-from ec2ddp.runs.results import FETCHED, RECORD
+from ec2ddp.report.differences import settings_of
+from ec2ddp.runs.results import FETCHED, METRICS, METRICS_OF, RECORD
 
 LARGEST_RECORD_BYTES = 4 << 20
 SLOW_TO_READ_BYTES = 20_000_000
@@ -50,6 +52,9 @@ class Summary:
     lost_s: dict[str, float | None] = field(default_factory=dict)
     lost_usd: dict[str, float | None] = field(default_factory=dict)
     label: str | None = None
+    # The last value of each scalar by its tag, and the settings in which it differs from some other run.
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    differs: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def settings(self) -> str:
@@ -61,6 +66,7 @@ class Summary:
 class RunReport:
     summary: Summary
     metrics: Metrics
+    settings: dict[str, str]
 
 
 def _record(folder: Path) -> tuple[dict[str, Any], str | None]:
@@ -101,7 +107,7 @@ def find(names: Sequence[str], root: Path, cluster: str | None = None) -> list[P
     """Finds the folders meant by run ids, sweep ids and paths; with no names, all under `root`."""
     known = [folder for folder in _runs_in(root) if cluster in (None, _record(folder)[0].get("cluster"))]
     if not names and not known:
-        raise Ec2ddpError(f"There are no runs in {root}. Bring one back with `ec2ddp fetch`, or give --from.")
+        raise Ec2ddpError(f"There are no runs in {root}. Give --from, --name or --store to look elsewhere.")
     found = [] if names else known
     ids = {folder: (folder.name, *map(_record(folder)[0].get, ("sweep", "label"))) for folder in known}
     for name in names:
@@ -109,7 +115,7 @@ def find(names: Sequence[str], root: Path, cluster: str | None = None) -> list[P
         if not matches:
             raise UsageError(
                 f"{name!r} is not a run or sweep in {root}, nor a folder with run.json or metrics. "
-                "If the run is still on its cluster, bring it back with `ec2ddp fetch`."
+                "--name or --store says where it is, and `ec2ddp fetch` brings it here."
             )
         found += matches
     return list({folder.resolve(): folder for folder in found}.values())
@@ -134,10 +140,11 @@ def read_run(folder: Path, console: Console) -> RunReport:
             console.say(f"Reading {format_size(size)} of metrics")
 
     record, record_note = _record(folder)
-    metrics = find_metrics(list(files_in(folder)), announce)
+    metrics = all_metrics(list(files_in(folder / METRICS if record.get(METRICS_OF) else folder)), announce)
     started, ended = finite(record.get("started")), finite(record.get("ended"))
     paused_s = finite(record.get("paused_s")) or 0
     args, params, pace = record.get("args"), record.get("params"), metrics.pace.mean()
+    last = {tag: curve.last for tag, curve in metrics.curves.items()} | ({SPEED: 1 / pace} if pace else {})
     summary = Summary(
         id=str(record.get("id") or folder.resolve().name),
         name=_text(record.get("name")),
@@ -153,7 +160,7 @@ def read_run(folder: Path, console: Console) -> RunReport:
         best_accuracy=metrics.best_accuracy,
         samples_per_second=1 / pace if pace else None,
         bytes_sent=_whole(metrics.latest.get("bytes_sent")),
-        disagreement=metrics.latest.get("disagreement"),
+        disagreement=last.get("disagreement"),
         duration_seconds=None if started is None or ended is None else max(0, ended - started - paused_s),
         hourly_usd=finite(record.get("hourly_usd")),
         cost_usd=finite(record.get("cost_usd")),
@@ -164,5 +171,6 @@ def read_run(folder: Path, console: Console) -> RunReport:
         lost_s=_amounts(record.get("lost_s")),
         lost_usd=_amounts(record.get("lost_usd")),
         label=_text(record.get("label")),
+        metrics={tag: last[tag] for tag in sorted(last, key=prominence)},
     )
-    return RunReport(summary, metrics)
+    return RunReport(summary, metrics, settings_of(summary.params, summary.args, record))

@@ -1,21 +1,28 @@
 """Renders one HTML file with no scripts and no links: the charts are SVG, and the switches are CSS."""
 
+import collections
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from string import Template
 
 from ec2ddp.bundled import infra
-from ec2ddp.model.units import count
+from ec2ddp.core.formatting import format_duration
+from ec2ddp.metrics.text_files import SPEED
+from ec2ddp.model.units import count, format_usd
 from ec2ddp.report.folders import RunReport
-from ec2ddp.report.table import HEADER, cells, printable
+from ec2ddp.report.ranking import Column
+from ec2ddp.report.table import Cells, printable, table_of
 
 WIDTH, HEIGHT = 560, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, 22, 12, 44
-COLOURS = 8  # --colour0 and so on in the template; further runs repeat them with dashes
-DASHES = ("none", "7 4", "2 4", "10 4 2 4")
-MOST_DOTS = 40
+COLOURS = 8  # --colour0 and so on in the template. Further runs are grey, until they are pointed at.
+MOST_DOTS = 20
+# More than a chart can show, and few enough for a page of 50 runs to go by mail.
+MOST_POINTS = 150
+
 Line = list[tuple[float, float]]
 
 
@@ -64,23 +71,22 @@ def _text(text: str) -> str:
 
 def _line(number: int, run: RunReport, line: Line, x: Axis, y: Axis) -> str:
     pixels = [(x.pixel(across), y.pixel(up)) for across, up in line]
-    dots = pixels if len(pixels) <= MOST_DOTS else pixels[-1:]
+    dots = pixels if len(pixels) <= (MOST_DOTS if number < COLOURS else 1) else []
+    differs = (f"{key}={value}" for key, value in run.summary.differs.items() if value is not None)
     return (
-        f'<g class="curve run{number}"><title>{_text(f"{run.summary.id} {run.summary.settings}")}</title>'
-        f'<polyline points="{" ".join(f"{across},{up}" for across, up in pixels)}"/>'
+        f'<g class="curve run{number}"><title>{_text(" ".join([run.summary.id, *differs]))}</title>'
+        f'<polyline points="{" ".join(f"{across:g},{up:g}" for across, up in pixels)}"/>'
         + "".join(f'<circle cx="{across}" cy="{up}" r="2.2"/>' for across, up in dots)
         + "</g>"
     )
 
 
-def _chart(title: str, unit: str, runs: Sequence[RunReport], lines: Sequence[Line]) -> str:
+def _chart(tag: str, unit: str, runs: Sequence[RunReport], lines: Sequence[Line], shown_by: str) -> str:
     points = [point for line in lines for point in line]
-    if not points:
-        return f'<p class="by-{unit} empty">No run reports this by {unit}.</p>'
     across, up = zip(*points, strict=True)
     x = Axis(round_ticks(min(0, *across), max(across)), LEFT, WIDTH - RIGHT)
-    y = _value_axis(up, from_zero=title.startswith("Throughput"))
-    parts = [f'<svg class="by-{unit}" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">']
+    y = _value_axis(up, from_zero=tag == SPEED)
+    parts = [f'<svg class="{shown_by}" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{_text(tag)}">']
     for tick in y.ticks:
         parts.append(f'<path class="grid" d="M{LEFT} {y.pixel(tick)}H{WIDTH - RIGHT}"/>')
         parts.append(f'<text class="y" x="{LEFT - 8}" y="{y.pixel(tick) + 4}">{_tick(tick)}</text>')
@@ -89,71 +95,91 @@ def _chart(title: str, unit: str, runs: Sequence[RunReport], lines: Sequence[Lin
     ]
     caption = {"step": "step", "time": "seconds of training"}[unit]
     parts.append(f'<text x="{(LEFT + WIDTH - RIGHT) / 2}" y="{HEIGHT - 6}">{caption}</text>')
-    parts += [_line(number, runs[number], line, x, y) for number, line in enumerate(lines) if line]
+    # The first runs are drawn last, and so lie on top.
+    parts += [
+        _line(number, runs[number], lines[number], x, y)
+        for number in reversed(range(len(runs)))
+        if lines[number]
+    ]
     return "\n".join([*parts, "</svg>"])
 
 
-def _lines(run: RunReport, unit: str) -> dict[str, Line]:
-    metrics = run.metrics
-    percent = 100 * metrics.as_fraction(1)
-    return {
-        title: [
-            (across, convert(point.value))
-            for point in curve.points
-            if (across := point.step if unit == "step" else point.seconds) is not None
-        ]
-        for title, curve, convert in (
-            ("Loss", metrics.loss, float),
-            ("Accuracy, %", metrics.accuracy, lambda value: value * percent),
-            ("Throughput, samples/s", metrics.pace, lambda value: 1 / max(value, 1e-100)),
-        )
-    }
-
-
-def _figures(runs: Sequence[RunReport]) -> list[str]:
-    by_unit = {unit: [_lines(run, unit) for run in runs] for unit in ("step", "time")}
-    return [
-        f"<figure><figcaption>{title}</figcaption>"
-        + "".join(_chart(title, unit, runs, [run[title] for run in lines]) for unit, lines in by_unit.items())
-        + "</figure>"
-        for title in by_unit["step"][0]
+def _points(run: RunReport, column: Column, unit: str) -> Line:
+    tag = column.tag_in(run.summary)
+    curve = run.metrics.pace if tag == SPEED else run.metrics.curves.get(tag or "")
+    line = [
+        (across, 1 / max(point.value, 1e-100) if tag == SPEED else point.value)
+        for point in (curve.points if curve else ())
+        if (across := point.step if unit == "step" else point.seconds) is not None
     ]
+    size = math.ceil(len(line) / MOST_POINTS) or 1
+    pieces = (line[start : start + size] for start in range(0, len(line), size))
+    return [(piece[-1][0], statistics.fmean(value for _, value in piece)) for piece in pieces]
 
 
-def _costs(runs: Sequence[RunReport]) -> str:
-    dearest = max(run.summary.cost_usd or 0 for run in runs)
-    bars = [
-        f'<div class="cost run{number}"><span>{_text(run.summary.id)}</span>'
-        f'<span><i style="width:{max(0, run.summary.cost_usd or 0) / (dearest or 1):.1%}"></i></span>'
-        f"<span>{escape(cells(run.summary)[HEADER.index('Cost')])}</span></div>"
-        for number, run in enumerate(runs)
+def _figure(runs: Sequence[RunReport], column: Column) -> str:
+    """A metric's charts. One that no run has logged twice has none, and one without times stays by step."""
+    by_unit = {unit: [_points(run, column, unit) for run in runs] for unit in ("step", "time")}
+    units = [unit for unit, lines in by_unit.items() if any(line[1:] for line in lines)]
+    charts = [
+        _chart(column.tag, unit, runs, by_unit[unit], f"by-{unit}" if units[1:] else "") for unit in units
     ]
-    return f"<figure><figcaption>Cost</figcaption>{''.join(bars)}</figure>"
+    return f"<figure><figcaption>{_text(column.tag)}</figcaption>{''.join(charts)}</figure>" if charts else ""
 
 
-def _row(number: int, run: RunReport) -> str:
-    name, *rest = map(escape, cells(run.summary))
-    key = f'<svg class="curve run{number}" viewBox="0 0 28 8"><polyline points="0,4 28,4"/></svg>'
-    label = f'<label><input type="checkbox" id="show{number}" checked>{key}<span>{name}</span></label>'
-    return f'<tr id="row{number}"><td>{label}</td>{"".join(f"<td>{cell}</td>" for cell in rest)}</tr>'
+def _row(number: int, table: Sequence[Cells], is_ranked: bool) -> str:
+    key = f'<svg class="curve run{number}" viewBox="0 0 22 8"><polyline points="0,4 22,4"/></svg>'
+    box = f'<input type="checkbox" id="show{number}" checked>'
+    place = f"<b>{number + 1}</b>" if is_ranked else ""
+    name = f"<span>{escape(table[0].texts[number] or '')}</span>"
+    cells = [f'<td class="name"><label>{box}{place}{key}{name}</label></td>']
+    cells += [f'<td class="{one.kind}">{escape(one.texts[number] or "")}</td>' for one in table[1:]]
+    return f'<tr id="row{number}">{"".join(cells)}</tr>'
 
 
 def _rules(number: int) -> str:
-    dashes = DASHES[number // COLOURS % len(DASHES)]
+    colour = f".run{number} {{ color: var(--colour{number}); --width: 1.8 }}\n" if number < COLOURS else ""
+    chosen = f"body:has(#row{number}:hover :checked)"
     return (
-        f".run{number} {{ color: var(--colour{number % COLOURS}); --dashes: {dashes} }}\n"
-        f"body:has(#show{number}:not(:checked)) figure .run{number} {{ display: none }}\n"
-        f"body:has(#row{number}:hover :checked) g.curve:not(.run{number}) {{ opacity: .2 }}"
+        f"{colour}body:has(#show{number}:not(:checked)) figure .run{number} {{ display: none }}\n"
+        f"{chosen} g.curve:not(.run{number}) {{ opacity: .15 }}\n"
+        f"{chosen} .run{number} {{ --width: 2.6; --plain: var(--ink) }}"
     )
 
 
-def render(runs: Sequence[RunReport]) -> str:
+def _overview(runs: Sequence[RunReport], ranked_by: Column | None) -> str:
+    summaries = [run.summary for run in runs]
+    states = collections.Counter(one.state for one in summaries if one.state)
+    seconds, usd = (
+        sum(max(0, getattr(one, key) or 0) for one in summaries) for key in ("duration_seconds", "cost_usd")
+    )
+    parts = [f"Ranked {ranked_by.order}"] if ranked_by else []
+    parts += [", ".join(f"{number} {state}" for state, number in states.most_common())] if states else []
+    parts += [f"{format_duration(seconds)} in all"] if seconds else []
+    return _text(" \u00b7 ".join([*parts, *([format_usd(usd)] if usd else [])]))
+
+
+def _shared(runs: Sequence[RunReport]) -> str:
+    """The settings that the table leaves out, because all runs have them."""
+    same = {
+        key: value
+        for key, value in runs[0].settings.items()
+        if all(run.settings.get(key) == value for run in runs)
+    }
+    return " ".join(f"<code>{_text(f'{key}={value}')}</code>" for key, value in same.items())
+
+
+def render(runs: Sequence[RunReport], columns: Sequence[Column], is_ranked: bool) -> str:
+    table = table_of([run.summary for run in runs], columns)
+    figures = "\n".join(_figure(runs, column) for column in columns)
     notes = [f"{run.summary.id}: {note}" for run in runs for note in run.summary.notes]
     return Template(infra("report.html").read_text(encoding="utf-8")).substitute(
         title=count(len(runs), "training run"),
+        overview=_overview(runs, columns[0] if is_ranked else None),
+        shared=_shared(runs),
         rules="\n".join(map(_rules, range(len(runs)))),
-        header="".join(f"<th>{title}</th>" for title in HEADER),
-        rows="\n".join(_row(number, run) for number, run in enumerate(runs)),
+        header="".join(f'<th class="{one.kind}">{escape(one.title)}</th>' for one in table),
+        rows="\n".join(_row(number, table, is_ranked) for number in range(len(runs))),
         notes="".join(f"<li>{_text(note)}</li>" for note in notes),
-        figures="\n".join([*_figures(runs), _costs(runs)]),
+        figures=figures,
     )

@@ -1,22 +1,11 @@
 """Formats the comparison's cells, for both the terminal and the page."""
 
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
 from ec2ddp.model.units import format_duration, format_size, format_usd
 from ec2ddp.report.folders import Summary
-
-HEADER = (
-    "Run",
-    "State",
-    "Nodes",
-    "Steps",
-    "Loss",
-    "Accuracy",
-    "Samples/s",
-    "Sent",
-    "Time",
-    "Cost",
-    "Goodput",
-    "Job",
-)
+from ec2ddp.report.ranking import Column
 
 
 def printable(text: str) -> str:
@@ -24,25 +13,52 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def cells(run: Summary) -> list[str]:
-    def shown(value: float | None, form: str) -> str | None:
-        return None if value is None else format(value, form)
+class Cells(NamedTuple):
+    """One column of the table. None is a value that a run lacks."""
 
-    row = [
-        run.id,
-        f"{run.state} ({run.exit_code})" if run.exit_code and run.state else run.state,
-        shown(run.nodes, "d"),
-        shown(run.steps, ",d"),
-        shown(run.loss, "#.4g"),
-        shown(run.accuracy, ".2%"),
-        shown(run.samples_per_second, ",.0f" if (run.samples_per_second or 0) >= 100 else ".3g"),
-        None if run.bytes_sent is None else format_size(run.bytes_sent),
-        None if run.duration_seconds is None else format_duration(run.duration_seconds),
-        format_usd(run.cost_usd, digits=4 if 0 < (run.cost_usd or 0) < 0.01 else 2),
-        _goodput(run),
-        " ".join(filter(None, [run.label and f"{run.label}:", run.name, run.settings])),
+    title: str
+    kind: Literal["name", "metric", "setting", "fact"]
+    texts: list[str | None]
+
+
+def _number(value: float | None) -> str | None:
+    if value is None:
+        return None
+    is_plain = abs(value) < 1e12 and (abs(value) >= 1000 or value == int(value))
+    return f"{value:,.0f}" if is_plain else f"{value:#.4g}"
+
+
+def _state(run: Summary) -> str | None:
+    return f"{run.state} ({run.exit_code})" if run.exit_code and run.state else run.state
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
+
+
+def _cost(usd: float | None) -> str | None:
+    return format_usd(usd, digits=4 if usd < 0.01 else 2) if usd else None
+
+
+def table_of(runs: Sequence[Summary], columns: Sequence[Column]) -> list[Cells]:
+    """The columns that hold anything: what a run is, how well it did, how it differs, and what it took."""
+    every = [
+        Cells("Run", "name", [run.id for run in runs]),
+        Cells("Label", "name", [run.label for run in runs]),
+        Cells("State", "name", list(map(_state, runs))),
+        *(Cells(key, "setting", [run.differs[key] for run in runs]) for key in runs[0].differs),
+        *(Cells(one.tag, "metric", [_number(one.value(run)) for run in runs]) for one in columns),
+        Cells("Steps", "fact", [_number(run.steps) for run in runs]),
+        Cells("Sent", "fact", [format_size(run.bytes_sent) if run.bytes_sent else None for run in runs]),
+        Cells("Time", "fact", [_time(run.duration_seconds) for run in runs]),
+        Cells("Cost", "fact", [_cost(run.cost_usd) for run in runs]),
+        Cells("Goodput", "fact", list(map(_goodput, runs))),
     ]
-    return [printable(cell or "-") for cell in row]
+    return [
+        Cells(printable(title), kind, [text and printable(text) for text in texts])
+        for title, kind, texts in every
+        if any(texts)
+    ]
 
 
 def _goodput(run: Summary) -> str | None:

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ec2ddp import state
@@ -17,20 +16,16 @@ from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.errors import Ec2ddpError, HostError, UsageError
 from ec2ddp.model.cluster import node_name
-from ec2ddp.model.runs import RunFile, is_chosen, matching
+from ec2ddp.model.runs import RunFile, is_chosen
 from ec2ddp.model.units import count, format_size
-from ec2ddp.node.agent.metric_files import KINDS
 from ec2ddp.node.saves.outputs import Part
 from ec2ddp.node.saves.places import fetched_name
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import querying, results, saves
+from ec2ddp.runs import results, saves
 from ec2ddp.runs.copies import Copy, OnNode, copies_of, on_each_copy, outputs_of
-from ec2ddp.runs.live_metrics import copy_from_outputs, copy_from_save
 from ec2ddp.runs.receipts import make_way, read_receipt, write_receipt
 
 OTHER_FETCH_WAIT_S = 6 * 3600
-# Apart from the save and the outputs, or `train --from` would take these files for a checkpoint.
-SAVED_METRICS = "saved-metrics"
 
 
 def check_destination_folder(to: Path) -> None:
@@ -73,6 +68,8 @@ def fetch(session: Session, run: RunInfo, to: Path, console: Console, only: Sequ
                 except Ec2ddpError as error:
                     problems.append(f"{what}: {error}")
             problems += on_each_copy(copies, fetcher.outputs)
+            if not (problems or only) and run.over:  # The outputs now hold all that a report had copied.
+                results.drop_metrics(folder)
             problems += [f"{copy.gap} {_where_the_rest_is(session, copy)}" for copy in copies if copy.gap]
             if run.over and not (problems or only):
                 fetcher.receipt.whole = run.attempts
@@ -190,18 +187,6 @@ def list_run_files(
         for name, entry in outputs_of(copy).items()
     )
     return sorted(file for file in found if is_chosen(file.node, file.path, patterns))
-
-
-def fetch_metrics(session: Session, wanted: Sequence[str], to: Path, console: Console) -> None:
-    """Fetches only what `report` reads, of the runs named or else of all."""
-    known = querying.survey_runs(session)[0]
-    ids = {index: run.names for index, run in enumerate(known)}
-    for run in [known[index] for name in wanted for index in matching(name, ids)] if wanted else known:
-        folder = results.begin(to, run)
-        for copy in copies_of(session, replace(run, nodes=1, hosts=run.hosts[:1]), console)[0]:
-            copy_from_outputs(copy, KINDS, folder)
-        if run.lineage and run.attempts and (store := session.store):
-            copy_from_save(store, run, KINDS, folder / SAVED_METRICS)
 
 
 def look_over(session: Session, known: Sequence[RunInfo], console: Console) -> dict[str, list[Copy]]:

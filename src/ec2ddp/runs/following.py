@@ -51,6 +51,7 @@ class LogReader:
         rank: int | None = None,
         offsets: Mapping[str, int] | None = None,
         find_gone: Callable[[], list[str]] | None = None,
+        on_lines: Callable[[bytes], object] = len,
     ) -> None:
         """`find_gone` names the nodes that no longer exist. With it, `follow` raises `NodeGone`."""
         self._find_gone, self._asked = find_gone, 0.0
@@ -58,7 +59,7 @@ class LogReader:
         self._wires: dict[str, Wire] = {}
         self._session, self._run_id, self._console = session, run_id, console
         self.offsets = {name: (offsets or {}).get(name, 0) for name in nodes}
-        self._rank = rank
+        self._rank, self._on_lines = rank, on_lines
         self._printing = threading.Lock()
         self._round = 0
         self._heard = time.monotonic()
@@ -141,6 +142,7 @@ class LogReader:
                 if this_round == self._round:
                     self._console.output(lines if self._rank is None else of_rank(lines, self._rank))
                     self.offsets[name] += len(lines)
+                    self._on_lines(lines)
                     self._heard = time.monotonic()
 
         with self._session.agent(host).talking() as wire:

@@ -14,14 +14,10 @@ from ec2ddp.core.files.listing import Entry, is_same, signature
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.info import RunInfo
-from ec2ddp.core.store.protocol import Store
 from ec2ddp.errors import Ec2ddpError, HostKeyError, NoClusterError
 from ec2ddp.model.cluster import Host, node_name
 from ec2ddp.model.runs import node_names, running_nodes
 from ec2ddp.node.agent.metric_files import EVENTS, MetricFile, kind_of, list_metric_files, send_part
-from ec2ddp.node.saves.blobs import get_files
-from ec2ddp.node.saves.manifests import read_saves, to_start_from
-from ec2ddp.node.saves.places import fetched_name
 from ec2ddp.remote.session import Session
 from ec2ddp.runs import querying
 from ec2ddp.runs.copies import Copy, InStore
@@ -56,19 +52,6 @@ def copy_from_outputs(copy: Copy, kinds: Container[str | None], folder: Path) ->
         to = str(folder / copy.node / part.to)
         if wanted := {n: entry for n, entry in part.listing.items() if _is_wanted(f"{to}/{n}", entry, kinds)}:
             copy.download(part, wanted, to, int)
-
-
-def copy_from_save(store: Store, run: RunInfo, kinds: Container[str | None], folder: Path) -> None:
-    """Copies node0's files in --checkpoint, which are no part of its outputs while the run goes on."""
-    for save in to_start_from(read_saves(store, run.id))[:1]:
-        to = str(folder / node_name(0))
-        files = {fetched_name(f.name, save.path): f for f in save.checkpoint if save.count and not f.writer}
-        get_files(
-            [(store, None)],
-            run.id,
-            {n: f for n, f in files.items() if _is_wanted(f"{to}/{n}", f.entry, kinds)},
-            to,
-        )
 
 
 def _from_node(session: Session, node: Host, run: RunInfo, folder: Path) -> bool:

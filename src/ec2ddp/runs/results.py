@@ -25,6 +25,8 @@ from ec2ddp.remote.session import Session
 from ec2ddp.runs.spreading import ROOT
 
 RECORD, CODE = "run.json", "code"
+# Apart from the outputs, which only `fetch` writes. The record's key says of which state of the run they are.
+METRICS, METRICS_OF = "saved-metrics", "metrics_of"
 FETCHED = Format(Document, "Fetch the run again.")
 
 
@@ -33,16 +35,22 @@ def begin(to: Path, run: RunInfo) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     if to.name == state.RESULTS_FOLDER:
         (to / ".gitignore").write_text("*\n")
-    _update(folder, run.document())
+    update(folder, run.document())
     return folder
 
 
-def _update(folder: Path, more: Document) -> None:
+def update(folder: Path, more: Document) -> None:
     known = FETCHED.read_cache(folder / RECORD) or {}
     (folder / RECORD).write_text(json.dumps({"format": FETCHED.version, **known, **more}, indent=2))
 
 
-def complete(session: Session, run: RunInfo, folder: Path) -> None:
+def drop_metrics(folder: Path) -> None:
+    if (FETCHED.read_cache(folder / RECORD) or {}).get(METRICS_OF):
+        update(folder, {METRICS_OF: None})
+        shutil.rmtree(folder / METRICS, ignore_errors=True)
+
+
+def complete(session: Session, run: RunInfo, folder: Path, with_code: bool = True) -> None:
     """Add what it takes to repeat a run: its job and its kind of cluster in run.json, and its code."""
     nodes = (
         running_nodes(session.cluster, run)
@@ -54,8 +62,8 @@ def complete(session: Session, run: RunInfo, folder: Path) -> None:
     for store, place in [*on_nodes, *([(elsewhere, copy_key(node_name(0), run.id))] if elsewhere else [])]:
         with contextlib.suppress(HostError, DamagedError):  # The copies of its outputs say what is wrong.
             if plan := read_document(store, f"{place}/plan.json", PLAN):
-                _update(folder, {"job": asdict(plan.job), "cluster_settings": plan.cluster})
-                if (folder / CODE).exists() or _fetch_code(store, plan, folder):
+                update(folder, {"job": asdict(plan.job), "cluster_settings": plan.cluster})
+                if not with_code or (folder / CODE).exists() or _fetch_code(store, plan, folder):
                     return
 
 

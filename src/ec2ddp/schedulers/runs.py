@@ -23,7 +23,7 @@ from ec2ddp.node.batch.run_folder import RunFolder
 from ec2ddp.node.output.logbook import of_rank
 from ec2ddp.node.output.progress_bars import Bars, thinned_log
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, format1, removing
+from ec2ddp.runs import fetching, format1, metric_copies, removing
 from ec2ddp.runs.inputs import still_awaited, warn_of_edits
 from ec2ddp.runs.resolving import secrets_of
 from ec2ddp.schedulers import records, submitting
@@ -280,6 +280,15 @@ def files(run: RunInfo, patterns: Sequence[str], console: Console) -> list[RunFi
             outputs = format1.submitted_outputs(session, run, patterns)
             return sorted(RunFile(run.id, "node0", name, entry.size) for name, entry in outputs.items())
         return fetching.list_run_files(session, _look(session, [run])[0], patterns, console)
+
+
+def copy_metrics(run: RunInfo, to: Path, console: Console) -> None:
+    with session_of(run) as session:
+        if (
+            not format1.applies_to(session, run)
+            and (to / run.id).resolve() != Path(str(run.folder)).resolve()
+        ):
+            metric_copies.copy_metrics(session, [run], to, console)
 
 
 def remove(

@@ -74,6 +74,10 @@ def plan(
     job: Job, resources: Resources, scheduler: Scheduler, name: str, console: Console, held: str | None = None
 ) -> Planned:
     """Work out a job's runs and scripts. `held` is the id of the user's allocation, if any."""
+    if job.debug:
+        raise SettingError(
+            "debug", "no terminal reaches a scheduler's job. Try `ec2ddp run --local --debug`."
+        )
     check_runnable(job)
     resources = replace(
         resources if held else scheduler.as_directed(resources), image=resources.image or job.image

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -98,3 +99,28 @@ def test_a_private_image_runs_on_every_node_and_leaves_nothing(lab):
     assert lab.ec2ddp("train", *job, check=False).returncode == 3
     assert lab.ec2ddp("resume").stdout.count("found weights") == 2
     assert not nodes[0].path("/tmp/out").exists()
+
+
+@pytest.mark.soak
+def test_an_image_s_python_may_lie_under_root_and_its_container_can_be_entered(lab):
+    lab.configure(docker=True)
+    python = '#!/bin/sh\nOF_ROOT=yes exec /usr/bin/python3 "$@"\n'
+    variables = {"PATH": "/root/env/bin:/usr/bin:/bin"}
+    image = lab.registry().push("own/train:v1", {"/root/": "", "/root/env/bin/python3": python}, variables)
+    node = up(lab, "--no-bastion")["node0"]
+    script = "import os\nopen('/tmp/inside', 'w').write(os.environ['OF_ROOT'])\nbreakpoint()\nos.sep\n"
+    (lab.home / "job.py").write_text(script)
+    flags = ("--launcher", "direct", "--image", image, "--secret", "TOKEN", "--debug", "--label", "a")
+    train = lab.start_ec2ddp("train", "job.py", *flags, env={"TOKEN": TOKEN}, stdin=subprocess.PIPE)
+    read_until(train, "-> os.sep")
+    assert (
+        lab.ec2ddp("exec", "--run", "a", "--", "cat /tmp/inside; echo $TOKEN").stdout
+        == f"[node0] yes{TOKEN}\n"
+    )
+    train.communicate("c\n", timeout=120)
+    assert train.returncode == 0
+    ended = lab.ec2ddp(
+        "ssh", "--run", "a", "--", "python3", "-c", "import os; print(os.listdir(), os.environ['OF_ROOT'])"
+    )
+    assert "job.py" in ended.stdout and ended.stdout.endswith(" yes\n")
+    wait_until(lambda: not containers(node), what="the containers to go")

@@ -34,7 +34,8 @@ def add_entry(tar, name, content=b"", **fields):
 
 def add_files(tar, files):
     for name, content in files.items():
-        add_entry(tar, name, content.encode() if isinstance(content, str) else content)
+        private_folder = {"type": tarfile.DIRTYPE, "mode": 0o700} if name.endswith("/") else {}
+        add_entry(tar, name, content.encode() if isinstance(content, str) else content, **private_folder)
 
 
 def add_libraries(tar, programs):

@@ -29,7 +29,18 @@ _JSON, _DATA, _TICK = b"J", b"D", b"T"
 
 Message = TypeVar("Message")
 Purpose = Literal[
-    "files", "join", "mpi", "keeper", "news", "blobs", "stacks", "lost", "signal", "environment", "switch"
+    "files",
+    "join",
+    "mpi",
+    "keeper",
+    "news",
+    "blobs",
+    "stacks",
+    "lost",
+    "signal",
+    "environment",
+    "switch",
+    "variables",
 ]
 OnData = Callable[[bytes], object]
 

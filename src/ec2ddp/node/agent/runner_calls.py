@@ -14,7 +14,7 @@ from typing import Dict, List
 from ec2ddp.core import entry, parallel
 from ec2ddp.core.files import locks
 from ec2ddp.core.files.documents import read_cache
-from ec2ddp.core.paths import RunPaths
+from ec2ddp.core.paths import Root, RunPaths
 from ec2ddp.core.rpc.server import Caller
 from ec2ddp.core.rpc.wire import Hello, Purpose, Wire, dial
 from ec2ddp.core.run import variables
@@ -41,11 +41,9 @@ def probe(
     preferred: str | None,
     group: str | None = None,
 ) -> NodeFacts:
-    """Describe this node. On a local one, a run of this `group` has the variables that it began with."""
-    env, root = dict(os.environ), caller.root.path
-    if group and (fixed := read_cache(caller.root.variables(group), Dict[str, str])) is not None:
-        env = {**{name: env[name] for name in env if not variables.is_fixed(name)}, **fixed}
-    found = interpreter.find(python, activate, preferred, env)
+    """Describe this node, as a run of this `group` finds it."""
+    root = caller.root.path
+    found = interpreter.find(python, activate, preferred, variables_of(caller.root, group))
     _found[:] = [found]
     gpus, visible = [gpu.name for gpu in facts.gpus()], found.env.get("CUDA_VISIBLE_DEVICES")
     going = records.going(caller.root)
@@ -64,6 +62,16 @@ def probe(
         found.lacks_cuda,
         found.launchers,
     )
+
+
+def variables_of(root: Root, group: str | None) -> dict[str, str]:
+    """This host's variables. On a local node, a run has those that it began with."""
+    if group and (fixed := read_cache(root.variables(group), Dict[str, str])) is not None:
+        return {
+            **{name: value for name, value in os.environ.items() if not variables.is_fixed(name)},
+            **fixed,
+        }
+    return dict(os.environ)
 
 
 def open_run(caller: Caller, run: str, opening: Opening) -> Ports:

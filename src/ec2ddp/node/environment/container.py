@@ -8,12 +8,15 @@ import getpass
 import io
 import json
 import os
+import pathlib
 import re
 import shlex
+import signal
 import subprocess
+import tempfile
 from typing import Callable, NamedTuple
 
-from ec2ddp.core import entry
+from ec2ddp.core import entry, parallel
 from ec2ddp.core.files.documents import write_json, write_text
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.server import Caller
@@ -101,17 +104,17 @@ def _with_login(env: dict[str, str], folder: str, login: str | None) -> dict[str
 
 class Container:
     def __init__(
-        self, paths: RunPaths, plan: Plan, image: PulledImage, env: dict[str, str], has_gpus: bool
+        self, paths: RunPaths, plan: Plan, image: str, env: dict[str, str], has_gpus: bool, role: str = "job"
     ) -> None:
-        self._name, self._env = f"ec2ddp-{paths.id}-{plan.node}-{os.urandom(2).hex()}", env
+        self.name, self._env = f"{_name(paths, plan, role)}{os.urandom(2).hex()}", env
         # With the host's processes in sight, ranks are signalled, sampled and watched as they are outside.
-        argv = ["docker", "run", "--rm", "-i", "--name", self._name, "--label", f"ec2ddp.run={paths.id}"]
+        argv = ["docker", "run", "--rm", "-i", "--name", self.name, "--label", f"ec2ddp.run={paths.id}"]
         argv += ["--network=host", "--ipc=host", "--pid=host", "--log-driver=none", "--entrypoint=sh"]
         argv += ["--user", f"{os.getuid()}:{os.getgid()}", *_mounts(paths, plan)]
         argv += ["--gpus=all"] if has_gpus else []
         if os.path.exists("/dev/infiniband"):
             argv += ["--device=/dev/infiniband", "--ulimit=memlock=-1"]
-        argv += [image.id, "-c", _LIFELINE]
+        argv += [image, "-c", _LIFELINE]
         self._client, self._lifeline = entry.spawn(
             argv, env=env, stderr=subprocess.STDOUT, start_new_session=True
         )
@@ -127,24 +130,61 @@ class Container:
                 f"the container did not start. Its image needs `sh`.\n{said.decode(errors='replace')}"
             )
         self.pid = int(said.split()[-2])
+        # uv and conda install below /root, which in an image only root may enter. The image stays as it is.
+        opening = ["docker", "exec", "--user=0", self.name, "chmod", "a+rx", "/root"]
+        self.opened = parallel.background(lambda: os.getuid() and facts.tool(*opening))
 
     def inside(
         self, argv: list[str], folder: str, env: dict[str, str]
     ) -> tuple[list[str], dict[str, str], bytes]:
         """What runs a command in the container: the arguments, the variables and the input."""
-        own = {"HOME": os.path.expanduser("~"), "USER": getpass.getuser(), **env}
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in own.items()]
-        # The image's own PYTHONPATH stays, after the job's.
-        lines = ["image=${PYTHONPATH:+:$PYTHONPATH}", *lines, "PYTHONPATH=$PYTHONPATH$image"]
-        entering = ["docker", "exec", "-i", "--workdir", folder, self._name, "sh", "-c", _ENTER, "ec2ddp"]
-        return [*entering, *argv], self._env, os.fsencode("\n".join(lines))
+        self.opened.result()
+        entering = ["docker", "exec", "-i", "--workdir", folder, self.name, "sh", "-c", _ENTER, "ec2ddp"]
+        return [*entering, *argv], self._env, _exports(env)
 
     def close(self) -> None:
         self._lifeline.close()
         try:
             self._client.wait(END_WAIT_S)
         except subprocess.TimeoutExpired:
-            facts.tool("docker", "rm", "--force", self._name)
+            facts.tool("docker", "rm", "--force", self.name)
+
+
+def _name(paths: RunPaths, plan: Plan, role: str) -> str:
+    return f"ec2ddp-{paths.id}-{plan.node}-{role}-"
+
+
+def _exports(env: dict[str, str]) -> bytes:
+    own = {"HOME": os.path.expanduser("~"), "USER": getpass.getuser(), **env}
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in own.items()]
+    # The image's own PYTHONPATH stays, after the job's.
+    return os.fsencode(
+        "\n".join(["image=${PYTHONPATH:+:$PYTHONPATH}", *lines, "PYTHONPATH=$PYTHONPATH$image"])
+    )
+
+
+def enter(
+    paths: RunPaths, plan: Plan, image: str, has_gpus: bool, argv: list[str], env: dict[str, str]
+) -> int:
+    """Run a person's command in the job's container, or once that has ended in one like it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with contextlib.ExitStack() as stack:
+        if not (
+            name := (facts.tool("docker", "ps", "-qf", f"name={_name(paths, plan, 'job')}") or "").strip()
+        ):
+            own = Container(paths, plan, image, dict(os.environ), has_gpus, "shell")
+            stack.callback(own.close)
+            own.opened.result()
+            name = own.name
+        # The input is the person's, so the variables come through a pipe.
+        os.mkfifo(
+            pipe := f"{stack.enter_context(tempfile.TemporaryDirectory(dir=paths.folder))}/variables", 0o600
+        )
+        parallel.background(pathlib.Path(pipe).write_bytes, _exports(env))
+        flags = ["-it" if os.isatty(0) else "-i", "--workdir", paths.work]
+        return subprocess.call(
+            ["docker", "exec", *flags, name, "sh", "-c", 'eval "$(cat "$0")" && exec "$@"', pipe, *argv]
+        )
 
 
 def _mounts(paths: RunPaths, plan: Plan) -> list[str]:

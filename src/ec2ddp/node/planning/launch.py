@@ -12,6 +12,7 @@ from ec2ddp.core.run.job import PLACEHOLDER, SLOT, ResolvedJob, rank_template
 from ec2ddp.core.run.plan import Process
 from ec2ddp.node.planning import shell
 from ec2ddp.node.planning.shell import Expr, Word
+from ec2ddp.node.probe.page import DEBUGGING
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def node_env(job: ResolvedJob, site: Site) -> dict[str, str]:
         env.update(NCCL_SOCKET_IFNAME=f"={site.interface}", GLOO_SOCKET_IFNAME=site.interface)
     if job.nccl_debug:
         env.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL")
+    if job.debug:  # Hydra would catch an exception, and exit.
+        env.update({DEBUGGING: "1", "HYDRA_FULL_ERROR": "1"})
     return {**env, **job.env}
 
 

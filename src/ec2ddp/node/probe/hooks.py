@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import frameworks, page as at
+from . import debugger, frameworks, page as at
 from .rank import probe
 from .wrapping import FAILED, path_of, report_writer, wrap
 
@@ -25,6 +25,8 @@ def audit(event: str, args: tuple[Any, ...]) -> None:
             _audit(event, args)
         except Exception:  # As when the job has deleted its own folder.
             pass
+    elif event == "sys.excepthook" and debugger.IS_WANTED:  # It comes whichever hook the script has set.
+        debugger.after_exception(args[2])
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -107,7 +109,7 @@ def _optimizer(module: Any) -> None:
     wrap(module.Optimizer, "__init__", lambda arguments: arguments["self"], count)
 
 
-def _barrier(module: Any) -> None:
+def _collectives(module: Any) -> None:
     def after(arguments: dict[str, Any], result: Any) -> None:
         if result is not FAILED and not arguments.get("async_op") and not probe.steps:
             size = module.get_world_size()
@@ -115,13 +117,16 @@ def _barrier(module: Any) -> None:
                 probe.after_barrier(size)
 
     wrap(module, "barrier", lambda arguments: arguments, after)
+    debugger.lengthen_timeouts(module)
 
 
 # Each is the module that defines the function, so that every `from ... import` gets the wrapped one.
 _ATTACH: dict[str, Callable[[Any], None]] = {
+    "pdb": debugger.attach_pdb,
+    "torch.multiprocessing.spawn": debugger.attach_spawn,
     "torch.serialization": _torch_save,
     "torch.optim.optimizer": _optimizer,
-    "torch.distributed.distributed_c10d": _barrier,
+    "torch.distributed.distributed_c10d": _collectives,
     "torch.distributed.checkpoint.state_dict": _state_dict,
     "torch.distributed.checkpoint.state_dict_saver": _distributed_checkpoint,
     "safetensors.torch": _safetensors,

@@ -15,6 +15,7 @@ TOTAL = 6  # The step at which a framework will end, or 0.
 FIRST_STEP_AT = 7
 CAN_SAVE = 11  # Whether it asks if a checkpoint is wanted.
 ANSWERED = 12  # The step in which it was last told so.
+STOPPED = 15  # Whether it is in the debugger.
 # The runner writes these.
 BAR = 8  # No step with this or a higher number may begin. 0 lifts it.
 SHARED = 9  # The last of those that the runner has seen to.
@@ -28,6 +29,13 @@ BYTES = 8 * (TIMES + RING)
 LEASE_S = 3
 # The folder of a checkpoint that a framework has written on demand has a name that begins so.
 ON_DEMAND = "_ec2ddp-"
+
+
+# With --debug, the job has this variable. A process in the debugger says so in the log, and keeps a
+# transcript beside its page, which ends in PROMPTING while it waits for a line through a pipe.
+DEBUGGING = "EC2DDP_DEBUGGING"
+IN_DEBUGGER = "waits in the debugger"
+TRANSCRIPT, PIPE, PROMPTING = ".transcript", ".pipe", "\0"
 
 
 def mapped(path: str) -> memoryview[float]:

@@ -90,7 +90,12 @@ class Activity:
         if self._plan.job.hang_timeout_s:
             ranks, steps_before = self._probes.ranks(), self._steps
             self._steps = sum(ranks.steps)
-            if self._steps != steps_before or ranks.is_at_barrier or any(ranks.standing):
+            if (
+                self._steps != steps_before
+                or ranks.is_at_barrier
+                or ranks.is_in_debugger
+                or any(ranks.standing)
+            ):
                 self._logbook.last_output = time.monotonic()
         quiet_s = time.monotonic() - self._logbook.last_output if self.is_launched else 0
         timeout_s = self._plan.job.hang_timeout_s or math.inf

@@ -56,6 +56,8 @@ class Runner:
             wire.send(Reply())
         elif hello.purpose == "stacks":
             wire.send(Reply(steps.stacks()))
+        elif hello.purpose == "variables":
+            wire.send(Reply(steps.shell_variables()))
         elif hello.purpose == "switch" and self._coordinator:
             wire.send(Reply(self._coordinator.switch(wire.receive(float))))
         elif hello.purpose == "signal":

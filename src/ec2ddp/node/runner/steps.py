@@ -102,6 +102,13 @@ class Steps:
     def stacks(self) -> list[Stack]:
         return self._activity.stacks()
 
+    def shell_variables(self) -> dict[str, str]:
+        """What a shell in the run gets that no file has."""
+        pids = " ".join(
+            str(pid) for _, pid in sorted(self.workload.rank_processes(), key=lambda one: one[0] or 0)
+        )
+        return {**self._job_env, "EC2DDP_PIDS": pids}
+
     def why_to_stop(self) -> StopReason | None:
         if why := records.why_to_stop(self._paths):
             return why
@@ -197,7 +204,7 @@ class Steps:
         records.update_state(paths, linked=state.get("linked") or time.time())
         if self._image:
             self.workload.container = Container(
-                paths, plan, self._image, self._host_env, bool(self._node.gpus)
+                paths, plan, self._image.id, self._host_env, bool(self._node.gpus)
             )
             self.keeper.look_into(self.workload.container.pid)
         self.workload.env = self._activity.hooked(self._job_env if self._image else env)

@@ -144,7 +144,8 @@ class Bar:
 
     @property
     def is_usable(self) -> bool:
-        return bool(self.highest_step) and not self.is_broken
+        is_stopped = any(pulse.ranks.is_in_debugger for pulse in self._pulses)
+        return bool(self.highest_step) and not (self.is_broken or is_stopped)
 
     @property
     def is_writing(self) -> bool:

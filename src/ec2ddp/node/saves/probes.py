@@ -60,6 +60,7 @@ class Ranks(NamedTuple):
     # Whether all that train ask if a checkpoint is wanted, and the lowest step in which one was told so.
     can_save: bool = True
     answered: float = 1 << 53
+    is_in_debugger: bool = False
 
 
 class Probes:
@@ -139,7 +140,9 @@ class Probes:
     def _refresh(self) -> list[memoryview[float]]:
         with self._lock:
             with contextlib.suppress(OSError):
-                for pid in {int(name) for name in os.listdir(self._folder)} - self._pages.keys():
+                for pid in {
+                    int(name) for name in os.listdir(self._folder) if name.isdecimal()
+                } - self._pages.keys():
                     with contextlib.suppress(OSError, ValueError):  # Its process has yet to fill it.
                         self._pages[pid] = at.mapped(f"{self._folder}/{pid}")
             for pid in self._pages.keys() - self._ended.keys():
@@ -171,6 +174,7 @@ class Probes:
                 int(max((page[at.PARAMETERS] for page in pages), default=0)),
                 all(page[at.CAN_SAVE] for page in training),
                 min((page[at.ANSWERED] for page in training), default=1 << 53),
+                any(page[at.STOPPED] for page in pages),
             )
 
     def set_bar(self, step: int) -> None:

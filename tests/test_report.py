@@ -92,7 +92,18 @@ def sweep(fetched):
 def test_every_scalar_is_shown_with_the_settings_that_differ(fetched):
     sweep(fetched)
     header, first, *_ = (line.split() for line in invoke().stdout.splitlines())
-    assert header == ["RUN", "STATE", "LR", "AMP", "VAL/LOSS", "EVAL/F1", "LOSS", "LR", "STEPS", "TIME"]
+    assert header == [
+        "RUN",
+        "STATE",
+        "LR",
+        "AMP",
+        "VAL/LOSS",
+        "EVAL/F1",
+        "LOSS",
+        "LOGGED_LR",
+        "STEPS",
+        "TIME",
+    ]
     assert first == ["a", "succeeded", "1", "-", "3", "1", "1", "5", "2", "1m30s"]
     last = summaries()[-1]
     assert (last["differs"], last["metrics"]["val/loss"]) == ({"lr": "3", "amp": "yes"}, 1)

@@ -104,6 +104,10 @@ def is_more_better(tag: str) -> bool:
     return bool(words & _MORE_IS_BETTER) and not words & {"loss", "error", "err"}
 
 
+def is_result(tag: str) -> bool:
+    return bool(set(_words(tag)) & {"loss", *_MORE_IS_BETTER})
+
+
 def prominence(tag: str) -> tuple[bool, bool, bool, bool, bool, str]:
     """Orders tags: those of validation, then of testing, then the rest, each with its losses first."""
     words = set(_words(tag))

@@ -8,6 +8,7 @@ from pathlib import Path
 from ec2ddp import state
 from ec2ddp.console import UNATTENDED, Console
 from ec2ddp.errors import Ec2ddpError
+from ec2ddp.metrics.readings import is_result
 from ec2ddp.report import folders, page
 from ec2ddp.report.differences import differences
 from ec2ddp.report.folders import RunReport, Summary
@@ -34,9 +35,12 @@ def compare(
         found.sort(key=lambda run: place(run.summary, columns[0]))
         console.say(f"Ranked {printable(columns[0].order)}")
     if html:
+        # Only so many runs get a colour, and those should be the best.
+        is_ranked = bool(wanted or (found[page.COLOURS :] and columns and is_result(columns[0].tag)))
+        shown = sorted(found, key=lambda run: place(run.summary, columns[0])) if is_ranked else found
         try:
             Path(html).parent.mkdir(parents=True, exist_ok=True)
-            Path(html).write_text(page.render(found, columns, bool(wanted)), encoding="utf-8")
+            Path(html).write_text(page.render(shown, columns, is_ranked), encoding="utf-8")
         except OSError as error:
             raise Ec2ddpError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     return [run.summary for run in found]

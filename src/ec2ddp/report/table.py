@@ -42,12 +42,16 @@ def _cost(usd: float | None) -> str | None:
 
 def table_of(runs: Sequence[Summary], columns: Sequence[Column]) -> list[Cells]:
     """The columns that hold anything: what a run is, how well it did, how it differs, and what it took."""
+    titles = {key: f"logged_{key}" for key in runs[0].differs}  # As a scheduled `lr` beside the sweep's.
     every = [
         Cells("Run", "name", [run.id for run in runs]),
         Cells("Label", "name", [run.label for run in runs]),
         Cells("State", "name", list(map(_state, runs))),
         *(Cells(key, "setting", [run.differs[key] for run in runs]) for key in runs[0].differs),
-        *(Cells(one.tag, "metric", [_number(one.value(run)) for run in runs]) for one in columns),
+        *(
+            Cells(titles.get(one.tag, one.tag), "metric", [_number(one.value(run)) for run in runs])
+            for one in columns
+        ),
         Cells("Steps", "fact", [_number(run.steps) for run in runs]),
         Cells("Sent", "fact", [format_size(run.bytes_sent) if run.bytes_sent else None for run in runs]),
         Cells("Time", "fact", [_time(run.duration_seconds) for run in runs]),

@@ -89,7 +89,10 @@ def test_a_store_that_is_out_of_reach_or_full_is_reported_and_the_idle_limit_wai
     node.run("touch /tmp/go")
     wait_until(lambda: "not all in the store" in node.path(work(run_id)).with_name("log").read_text())
     bastion.nft("delete table ip f")
-    wait_until(lambda: "no room for model.bin" in lab.ec2ddp("status").stdout)
+    said = []  # It is shown if the wait fails.
+    wait_until(
+        lambda: said.append(lab.ec2ddp("status").stdout) or "no room for model.bin" in said[-1], what=said
+    )
     time.sleep(12)
     assert lab.state(node.name) == "running"
     bastion.run(

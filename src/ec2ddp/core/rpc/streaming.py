@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import re
+import shutil
 import stat
-from typing import IO, Any, Callable, Dict, NamedTuple, Union
+from typing import IO, Any, Callable, Dict, Iterator, NamedTuple, Union
 
 from ec2ddp.core.codec import decode, encode
 from ec2ddp.core.files.copying import discard, draft_of, inside
+from ec2ddp.core.files.documents import PARTIAL
 from ec2ddp.core.files.listing import CHUNK_BYTES, Entry, Listing, digest_of, signature
 from ec2ddp.core.files.trees import UNTOUCHED_NS
 from ec2ddp.core.rpc.wire import Wire
@@ -156,21 +159,44 @@ def receive_files(wire: Wire, folder: str, on_bytes: OnBytes | None = None, iner
         if os.path.dirname(path) not in parents:
             make_parent(folder, path)
             parents.add(os.path.dirname(path))
-        draft, is_blob = draft_of(path), bool(_BLOB.search(path))
         if header.link:
-            discard(draft)
+            discard(draft := draft_of(path))
             os.symlink(_INERT + header.link if inert else header.link, draft)
             parents.clear()
-        elif not (digest := _receive_file(source, draft, header, on_bytes)) or (
-            is_blob and digest != header.name
-        ):
-            os.unlink(draft)
-            continue
-        os.utime(
-            draft, ns=(UNTOUCHED_NS if is_blob else header.entry.modified_ns,) * 2, follow_symlinks=False
-        )
-        os.replace(draft, path)
+            os.utime(draft, ns=(header.entry.modified_ns,) * 2, follow_symlinks=False)
+            os.replace(draft, path)
+        else:
+            with _own_draft(path, header.offset) as (draft, file):
+                digest, is_blob = _receive_file(source, file, header, on_bytes), bool(_BLOB.search(path))
+                if not digest or (is_blob and digest != header.name):
+                    os.unlink(draft)
+                    continue
+                os.utime(draft, ns=(UNTOUCHED_NS if is_blob else header.entry.modified_ns,) * 2)
+                os.replace(draft, path)
         arrived[header.name] = header.entry
+
+
+@contextlib.contextmanager
+def _own_draft(path: str, offset: int) -> Iterator[tuple[str, IO[bytes]]]:
+    """Open a file's draft. If another command is sending the same file, this one gets a draft to itself."""
+    draft = draft_of(path)
+    with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as shared:
+        try:
+            fcntl.flock(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = os.path.samestat(os.fstat(shared.fileno()), os.lstat(draft))
+        except OSError:
+            is_free = False
+        if is_free:
+            yield draft, shared
+            return
+        try:
+            with open(own := f"{draft}.{os.urandom(4).hex()}{PARTIAL}", "w+b") as file:
+                if offset:
+                    shutil.copyfileobj(shared, file)
+                    file.seek(0)
+                yield own, file
+        finally:
+            discard(own)
 
 
 def make_parent(folder: str, path: str) -> None:
@@ -180,19 +206,19 @@ def make_parent(folder: str, path: str) -> None:
     os.makedirs(parent, exist_ok=True)
 
 
-def _receive_file(source: Wire, draft: str, header: _Header, on_bytes: OnBytes | None) -> str | None:
+def _receive_file(source: Wire, file: IO[bytes], header: _Header, on_bytes: OnBytes | None) -> str | None:
     """Returns the file's SHA-256 if it has arrived whole."""
     size, _, mode = header.entry
-    with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-        digest = digest_of(file, header.offset)
-        file.truncate()
-        left = size - header.offset
-        while left:
-            chunk = source.take(min(left, CHUNK_BYTES))
-            digest.update(chunk)
-            file.write(chunk)
-            left -= len(chunk)
-            if on_bytes:
-                on_bytes(len(chunk))
-        os.fchmod(file.fileno(), mode & 0o777)
+    digest = digest_of(file, header.offset)
+    file.truncate()
+    left = size - header.offset
+    while left:
+        chunk = source.take(min(left, CHUNK_BYTES))
+        digest.update(chunk)
+        file.write(chunk)
+        left -= len(chunk)
+        if on_bytes:
+            on_bytes(len(chunk))
+    file.flush()
+    os.fchmod(file.fileno(), mode & 0o777)
     return str(digest.hexdigest()) if json.loads(source.read_line()) == digest.hexdigest() else None

@@ -102,7 +102,7 @@ def test_what_takes_precedence(tmp_path):
         return run
 
     run = summary({EVENTS: events("val_loss", [9])})
-    assert run.loss is None and "no training loss" in run.notes[0]
+    assert (run.loss, run.metrics, run.notes) == (None, {"val_loss": 9}, [])
     assert summary({"node1/metrics.csv": b"step,loss\n1,3\n"}).loss == 3
     run = summary({"checkpoint/checkpoint-2/trainer_state.json": trainer_state([4, 2])})
     assert (run.loss, run.accuracy, run.steps, run.notes) == (2, 0.75, 2, [])

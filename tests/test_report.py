@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from html.parser import HTMLParser
 
@@ -124,6 +125,9 @@ def test_the_first_metric_ranks(fetched, metric, order):
 def test_a_curve_covers_the_folders_of_all_attempts(fetched):
     folder = fetched("a", ROWS[1:], at="node0/outputs/f00d")
     write(folder, {"node0/outputs/zzz/metrics.jsonl": b'{"step": 10, "loss": 7}\n{"step": 20, "loss": 8}'})
+    write(folder, {"node0/outputs/abandoned/metrics.jsonl": b'{"step": 25, "loss": 8}'})
+    for age, name in enumerate(["zzz", "abandoned"], 1):
+        os.utime(folder / f"node0/outputs/{name}/metrics.jsonl", (age, age))
     write(folder, {"node0/undone/outputs/x/metrics.jsonl": b'{"step": 40, "loss": 9}'})
     write(
         folder, {"node0/tb/events.out.tfevents.1.a": events("val/bleu", [20, 30]) + events("train/loss", [6])}
@@ -131,6 +135,27 @@ def test_a_curve_covers_the_folders_of_all_attempts(fetched):
     found = find.all_metrics(list(find.files_in(folder)), len).values()
     assert found["loss"] == [(10, 7), (20, 1), (30, 0.5)] and found["val/bleu"] == [(1, 20), (2, 30)]
     assert "train/loss" not in found and summaries()[0]["steps"] == 30
+
+
+def test_no_credential_reaches_the_page(fetched, tmp_path):
+    for run in "ab":
+        env = {
+            "PGPASSWORD": f"hidden{run}",
+            "HTTPS_PROXY": f"http://me:hidden@{run}",
+            "SEED": run,
+            "ANY": "hidden",
+        }
+        job = {
+            "command": f"WANDB_API_KEY='hidden too' python t.py --auth hidden --max-tokens {run}",
+            "env": env,
+        }
+        fetched(run, job=job, args=["--apiKey=hidden"])
+    assert summaries("--html", "report.html")[0]["differs"] == {
+        "max-tokens": "a",
+        "$HTTPS_PROXY": "http://a",
+        "$SEED": "a",
+    }
+    assert "hidden" not in (tmp_path / "report.html").read_text().partition("<body>")[2]
 
 
 def test_runs_are_chosen_by_id_sweep_or_folder(fetched, tmp_path):

@@ -90,7 +90,7 @@ def test_a_detached_run_waits_for_a_terminal_and_can_be_stopped(laptop):
     ours, theirs = pty.openpty()
     options = {"cwd": laptop.project, "env": laptop.env, "text": True, "stdout": subprocess.PIPE}
     with subprocess.Popen(
-        [EC2DDP, "logs", "--follow"], stdin=theirs, stderr=subprocess.PIPE, **options
+        [EC2DDP, "logs", "--follow", "--tail=0"], stdin=theirs, stderr=subprocess.PIPE, **options
     ) as person:
         os.write(ours, b"p width + 1\n")
         read_until(person, "49")

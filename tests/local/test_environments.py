@@ -131,7 +131,13 @@ def test_setup_runs_again_when_what_it_has_read_changes_and_only_then(project):
         "parts/a": b"",
     }
     write(project.project, files)
-    job = ["train", "--requirements", "requirements.txt", "--setup", "python tools/prepare.py"]
+    job = [
+        "train",
+        "--requirements",
+        "requirements.txt",
+        "--setup",
+        "python tools/prepare.py || test -e more/optional",
+    ]
 
     def after(changes):
         write(project.project, changes)
@@ -144,6 +150,8 @@ def test_setup_runs_again_when_what_it_has_read_changes_and_only_then(project):
     assert after({"config": b"first"}) == (False, "first1 HAS alpha torch")
     assert after({"parts/b": b""}) == (True, "first2 HAS alpha torch")
     assert after({"needs/all": b"beta\n"}) == (True, "first2 HAS beta torch")
+    assert len(list(project.root(0).glob("envs/*.made"))) == 3, "the oldest of four has made room"
+    assert after({"more/optional": b""})[0]
 
 
 @pytest.mark.parametrize("watch", [reads.by_inotify, reads.by_access_times])
@@ -182,12 +190,13 @@ def test_a_uv_workspace_gives_its_own_packages(project):
 
 
 def test_an_editable_package_of_another_name_comes_from_each_run_s_own_code(project):
+    """The node has another sympy, which PyTorch brought."""
     files = {
-        "pyproject.toml": b'[project]\nname = "vision"\nversion = "1"\ndynamic = ["dependencies"]\n'
-        b'[tool.setuptools]\npackages = ["vision"]\npackage-dir = {vision = "src"}\n'
+        "pyproject.toml": b'[project]\nname = "sympy"\nversion = "1"\ndynamic = ["dependencies"]\n'
+        b'[tool.setuptools]\npackages = ["sympy"]\npackage-dir = {sympy = "src"}\n'
         b'dynamic.dependencies.file = ["needs"]\n',
         "needs": b"beta",
-        "job.py": b"import beta, vision; print('width', vision.WIDTH)",
+        "job.py": b"import beta, sympy; print('width', sympy.WIDTH)",
     }
     project.env["PIP_NO_BUILD_ISOLATION"] = "0"  # To pip, that means "do not isolate".
     for width in (8, 9):

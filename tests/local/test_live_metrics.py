@@ -42,3 +42,6 @@ def test_a_live_run_gives_its_metrics_whichever_node_logs_them(two_nodes, monkey
         wait_until(lambda: cluster.metrics()["val_loss"][-1][0] > first[-1][0], what="a later value")
     [run] = json.loads(two_nodes.ec2ddp("report", "--json").stdout)["runs"]
     assert run["state"] == "running" and run["steps"] > first[-1][0]
+    two_nodes.ec2ddp("fetch")
+    [later] = json.loads(two_nodes.ec2ddp("report", "--from", "ec2ddp-runs", "--json").stdout)["runs"]
+    assert later["steps"] > run["steps"], "what was fetched is newer than the report's copy"

@@ -130,9 +130,10 @@ class LiveCluster:
             chosen = names if node or (rank is not None and run.attempts) else ()
             offsets = tail_offsets(self._session, run, tail, rank)
             # The end of a script's input would make the debugger quit, and so end the run.
-            return AttachedRun(
-                self._session, run.id, self._console, offsets, chosen, rank, os.isatty(0)
-            ).follow()
+            attached = AttachedRun(self._session, run.id, self._console, offsets, chosen, rank, os.isatty(0))
+            if offsets:
+                attached.look_for_stops(run)
+            return attached.follow()
         print_so_far(self._session, run, names, rank, self._console, tail)
         return run
 
@@ -384,7 +385,7 @@ class LiveCluster:
         if run:
             own = ["sh" if run.image else "bash", "-c", *command] if len(command) == 1 else command
             command = [*session.call(chosen, entering, run.id, session.preferred_python), *own]
-            ssh_options = [*ssh_options, *(["-t"] if os.isatty(0) else [])]
+            ssh_options = [*ssh_options, *(["-t"] if os.isatty(0) and os.isatty(1) else [])]
         remote = [openssh.for_any_shell(command)] if len(command) > 1 else list(command)
         return session.transport.login_command(chosen, ssh_options, remote)
 

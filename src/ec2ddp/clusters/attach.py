@@ -18,7 +18,8 @@ from ec2ddp.core.run.outcomes import Gap
 from ec2ddp.core.run.queue import QueueView, SupervisorStatus
 from ec2ddp.errors import Ec2ddpError, UnreachableError
 from ec2ddp.model.cluster import Cluster
-from ec2ddp.model.runs import select_runs
+from ec2ddp.model.runs import running_nodes, select_runs
+from ec2ddp.node.agent.debugger_calls import list_stops
 from ec2ddp.node.agent.runner_calls import give_up_on
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.probe.page import IN_DEBUGGER
@@ -200,6 +201,15 @@ class AttachedRun:
         """Only once a rank says that it has stopped are the nodes asked, so other runs pay nothing."""
         if self._may_debug and not self._debugger and IN_DEBUGGER.encode() in lines:
             self._debugger = Debugger(self._session, self._run_id, self._console)
+
+    def look_for_stops(self, run: RunInfo) -> None:
+        """Ask the nodes once, for a reader who skips the part of the log in which a rank may have said so."""
+        session = self._session
+        nodes = running_nodes(session.cluster, run) if self._may_debug else []
+        if any(
+            session.each_that_answers(nodes, lambda node: session.call(node, list_stops, run.id))[0].values()
+        ):
+            self._debugger = Debugger(session, run.id, self._console)
 
     def _have_runners_ended(self) -> bool:
         """Whether the last attempt is over on all nodes. A large last copy to the store keeps it going."""

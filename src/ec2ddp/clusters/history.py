@@ -13,7 +13,7 @@ from ec2ddp.core.files.documents import Format, read_cache, write_json
 from ec2ddp.core.run import lifecycle
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.core.store.protocol import Store, read_document
-from ec2ddp.errors import DamagedError, Ec2ddpError, NewerFormatError
+from ec2ddp.errors import DamagedError, Ec2ddpError, HostError, NewerFormatError
 from ec2ddp.model.bills import Bill, Month, bill_of, by_month
 from ec2ddp.model.cluster import Cluster
 from ec2ddp.node.saves.run_index import stored_runs
@@ -100,6 +100,12 @@ def read_all(target: Target, console: Console, offline: bool) -> History:
         try:
             provider = lookup.for_existing(own, console) if state.origin_file(name).exists() else None
             if provider and provider.removes_disks and (cluster := provider.find()) and cluster.created:
+                if cluster.running and not cluster.store:
+                    with (
+                        lookup.session_and_provider(cluster, own, console)[0] as session,
+                        contextlib.suppress(HostError),
+                    ):
+                        stopped.survey(session)
                 bill = Billing(cluster, lookup.profile_of(own), console).bill()
                 bills.append(replace(bill, is_final=cluster.state == "empty"))
         except Ec2ddpError as error:

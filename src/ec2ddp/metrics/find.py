@@ -19,6 +19,7 @@ from ec2ddp.node.saves.places import SET_ASIDE
 MOST_TRAINER_STATES = 3
 # What a restart has put aside is not part of the run's history.
 _SET_ASIDE = set(SET_ASIDE.values())
+_LOSS_ADVICE = "log it as train/loss"
 
 Readings = Iterable[Reading | None]
 
@@ -59,9 +60,7 @@ def find_metrics(
         metrics, is_own = _collect(group, read), kind_of(group[0].name) == JSONL
         if metrics.loss.points or (is_own and (metrics.accuracy.points or metrics.pace.points)):
             return metrics
-        problem = "has no loss, accuracy or samples_per_second"
-        advice = f"no training loss in {_names(group)}; log it as train/loss"
-        metrics.notes.append(f"{JSONL} {problem}" if is_own else advice)
+        metrics.notes.append(f"no training loss in {_names(group)}; {_LOSS_ADVICE}")
         lossless.append(metrics)
     (nothing := Metrics()).notes.append("no metrics.jsonl, event file, metrics.csv or trainer_state.json")
     return min(lossless, key=lambda metrics: not metrics.accuracy.points, default=nothing)
@@ -79,6 +78,8 @@ def all_metrics(files: Sequence[MetricFile], before_reading: Callable[[list[Metr
             # The Trainer writes `eval_loss` to its state, and the same as `eval/loss` to its events.
             known, more = set(map(spelling, metrics.curves)), _collect(group, _whole_file).curves
             metrics.curves.update({tag: curve for tag, curve in more.items() if spelling(tag) not in known})
+    if metrics.curves:  # A report has other things to show than the training loss.
+        metrics.notes = [note for note in metrics.notes if not note.endswith(_LOSS_ADVICE)]
     return metrics
 
 
@@ -136,10 +137,13 @@ def _collect(group: list[MetricFile], read: Callable[[MetricFile], Readings]) ->
 
     if kind == TRAINER_STATE:  # The one that got furthest counts, since the newest may be half written.
         group.sort(key=lambda file: max((one.step for one in readings(file) if one), default=0))
-    if kind == JSONL and group[1:]:  # A later attempt begins at a later step, or was written later.
-        group = sorted(
-            group, key=lambda file: (next((one.step for one in readings(file) if one), 0), file.modified_ns)
-        )
+    if kind == JSONL and group[1:]:
+        starts = {file: next((one.step for one in readings(file) if one), 0) for file in group}
+        group = sorted(group, key=lambda file: (file.modified_ns, starts[file]))
+        if len({(start, split_of[file.name]) for file, start in starts.items()}) < len(group):
+            metrics.notes.append(
+                f"{_names(group)} begin at one step, so of a tag in several, the last counts"
+            )
     for file in group:
         for reading in readings(file):
             metrics.add(reading, split_of[file.name] if kind != JSONL or group[1:] else "")

@@ -4,9 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ec2ddp.core.run.variables import is_credential
+
 _FLAG = re.compile(r"--?([A-Za-z][^=]*)(?:=(.*))?", re.DOTALL)
 # As Hydra takes them.
 _ASSIGNMENT = re.compile(r"[+~]*([A-Za-z][\w./@-]*)=(.*)", re.DOTALL)
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_CREDENTIAL = re.compile(r"passw|secret|apikey|credential|(?<![a-z])(token|key|auth)(?![a-z])", re.IGNORECASE)
+# Before the name of a setting that is an environment variable.
+VARIABLE = "$"
 
 
 def _named(args: Sequence[str]) -> dict[str, str]:
@@ -24,21 +30,19 @@ def _named(args: Sequence[str]) -> dict[str, str]:
 
 
 def settings_of(params: Mapping[str, str], args: Sequence[str], record: Mapping[str, Any]) -> dict[str, str]:
+    """A report is sent to others, so what looks like a credential is left out."""
     job = record["job"] if isinstance(record.get("job"), dict) else {}
     env = job["env"] if isinstance(job.get("env"), dict) else {}
     own = {
         "script": record.get("name"),
-        "command": None if params else job.get("command"),
         "nodes": record.get("nodes"),
         "commit": record.get("commit") and str(record["commit"])[:8] + ("+" if record.get("dirty") else ""),
     }
-    # A report is sent to others, so what is named like a credential stays out of it.
-    given = {key: value for key, value in {**_named(args), **env}.items() if not _is_secret(key)}
-    return {**params, **{key: str(one) for key, one in (own | given).items() if one is not None}, **params}
-
-
-def _is_secret(key: str) -> bool:
-    return any(word in ("TOKEN", "SECRET", "PASSWORD", "KEY") for word in re.split(r"[\W_]", key.upper()))
+    words = [*_WORD.findall(str(job.get("command") or "")), *args]
+    given = {key: value for key, value in _named(words).items() if not _CREDENTIAL.search(key)}
+    given |= {f"{VARIABLE}{key}": value for key, value in env.items() if not is_credential(key)}
+    found = {**params, **{key: str(one) for key, one in (own | given).items() if one is not None}, **params}
+    return {key: re.sub(r"(?<=://)[^/\s]+@", "", value) for key, value in found.items()}
 
 
 def differences(settings: Sequence[Mapping[str, str]], swept: set[str]) -> dict[str, list[str | None]]:

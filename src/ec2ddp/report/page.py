@@ -12,6 +12,7 @@ from ec2ddp.bundled import infra
 from ec2ddp.core.formatting import format_duration
 from ec2ddp.metrics.text_files import SPEED
 from ec2ddp.model.units import count, format_usd
+from ec2ddp.report.differences import VARIABLE
 from ec2ddp.report.folders import RunReport
 from ec2ddp.report.ranking import Column
 from ec2ddp.report.table import Cells, printable, table_of
@@ -160,13 +161,15 @@ def _overview(runs: Sequence[RunReport], ranked_by: Column | None) -> str:
 
 
 def _shared(runs: Sequence[RunReport]) -> str:
-    """The settings that the table leaves out, because all runs have them."""
+    """The settings that the table leaves out because all runs have them, but for the variables."""
     same = {
         key: value
         for key, value in runs[0].settings.items()
         if all(run.settings.get(key) == value for run in runs)
     }
-    return " ".join(f"<code>{_text(f'{key}={value}')}</code>" for key, value in same.items())
+    return " ".join(
+        f"<code>{_text(f'{key}={value}')}</code>" for key, value in same.items() if key[:1] != VARIABLE
+    )
 
 
 def render(runs: Sequence[RunReport], columns: Sequence[Column], is_ranked: bool) -> str:

@@ -1,7 +1,7 @@
 """Chooses the file that describes a job's environment, and the tool that installs it."""
 
 import contextlib
-import fnmatch
+import glob
 import hashlib
 import os
 import re
@@ -72,11 +72,13 @@ def choose(job: Job) -> Environment:
     return Environment(file, options, is_uv, setup_digest(job, file, options))
 
 
-def _uv(folder: Path, *args: str) -> subprocess.CompletedProcess[str] | None:
+def _uv(
+    folder: Path, *args: str, env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str] | None:
     """Asks this machine's uv, if it has one."""
     with contextlib.suppress(FileNotFoundError, subprocess.TimeoutExpired):
         argv = ["uv", *args, "--offline", "--no-python-downloads"]
-        return subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=UV_WAIT_S)
+        return subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True, timeout=UV_WAIT_S)
     return None
 
 
@@ -104,14 +106,17 @@ def announce(job: Job, chosen: Environment, console: Console) -> None:
     console.say(f"Environment: {file}, with {tool}")
     is_locked = os.path.basename(file) == "uv.lock" or "--locked" in chosen.install_options
     if is_locked and not (checked := state.home() / "checked-locks" / str(chosen.setup_digest)).exists():
-        # Without a uv here, the nodes find it out.
-        asked = _uv((job.folder / file).parent, "lock", "--check")
-        if asked and asked.returncode == 1:
-            raise SettingError(
-                "requirements", "uv.lock is out of date with its pyproject.toml. Run `uv lock`."
-            )
-        if asked and not asked.returncode:
-            write_text(checked, "")
+        _check_lock((job.folder / file).parent, job, checked)
+
+
+def _check_lock(folder: Path, job: Job, checked: Path) -> None:
+    """Refuses a lock that is stale both with this machine's settings for uv and without, as on EC2."""
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    for env in (dict(os.environ), bare):
+        asked = _uv(folder, "lock", "--check", env={**env, **job.env})
+        if not asked or asked.returncode != 1:  # If uv cannot tell here, the nodes find it out.
+            return write_text(checked, "") if asked and not asked.returncode else None
+    raise SettingError("requirements", "uv.lock is out of date with its pyproject.toml. Run `uv lock`.")
 
 
 def _found(job: Job) -> str | None:
@@ -190,18 +195,11 @@ def setup_digest(job: Job, file: str | None, options: Sequence[str] = ()) -> str
     commands = () if job.no_setup else job.setup
     if not commands and not file:
         return None
-    # The node does not see what is looked for at the top of the project, and is not there.
-    sought, beside = (
-        [*_READ_UNASKED, *re.findall(r"[\w.*?-]+", " ".join(commands))],
-        (job.folder / (file or "-")).parent,
-    )
+    # The node does not see what is looked for and is not there.
+    beside = (job.folder / (file or "-")).parent
+    sought = {*_READ_UNASKED, *re.findall(r"(?<![\w.*?/-])[\w.*?-][\w.*?/-]{0,200}", " ".join(commands))}
     present = sorted(
-        {
-            name
-            for folder in (job.folder, beside)
-            for one in sought
-            for name in fnmatch.filter(os.listdir(folder), one)
-        }
+        {name for top in {job.folder, beside} for one in sought for name in glob.glob(one, root_dir=top)}
     )
     settings = sorted(pair for pair in job.env.items() if pair[0].startswith(OF_INSTALLERS))
     digest = hashlib.sha256(repr((commands, file, options, present, settings)).encode())

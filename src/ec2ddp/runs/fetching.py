@@ -68,7 +68,7 @@ def fetch(session: Session, run: RunInfo, to: Path, console: Console, only: Sequ
                 except Ec2ddpError as error:
                     problems.append(f"{what}: {error}")
             problems += on_each_copy(copies, fetcher.outputs)
-            if not (problems or only) and run.over:  # The outputs now hold all that a report had copied.
+            if not (problems or only):  # The outputs now hold all that a report had copied.
                 results.drop_metrics(folder)
             problems += [f"{copy.gap} {_where_the_rest_is(session, copy)}" for copy in copies if copy.gap]
             if run.over and not (problems or only):

@@ -77,6 +77,18 @@ def test_a_cluster_is_used_through_the_user_s_proxy_and_its_bill_is_kept(office)
     assert "not of one that you have" in lab.ec2ddp("cost").stderr
 
 
+def test_a_cluster_is_reached_through_a_jump_host(lab):
+    [gateway] = lab.plain_hosts(1)
+    (lab.home / ".ssh").mkdir(exist_ok=True)
+    (lab.home / ".ssh/config").write_text(
+        f"Host gate\n HostName {gateway.name}\n User ubuntu\n IdentityFile {lab.plain_key}\n"
+        " StrictHostKeyChecking no\n UserKnownHostsFile /dev/null\n"
+        "Host ec2ddp-*\n ProxyJump gate\n"
+    )
+    up(lab, "--no-bastion", "--ssh-cidr", f"{gateway.private_ip}/32")
+    assert lab.ec2ddp("ssh", "--", "echo $SSH_CLIENT").stdout.split()[0] == gateway.private_ip
+
+
 @pytest.mark.soak
 def test_a_cluster_that_removed_itself_has_its_metrics_and_its_bill_in_the_store(account):
     lab, store = account, ("--store", "s3://ec2ddp-team/runs")

@@ -50,9 +50,7 @@ def _enter(paths: RunPaths, preferred: str, argv: list[str]) -> int:
     if plan.setup and os.path.isdir(paths.root.environment(plan.setup.key)):
         env = setup.job_variables(paths, plan, env)
     elif plan.setup:
-        print(
-            "ec2ddp: warning: its setup has not succeeded here, so its packages are missing.", file=sys.stderr
-        )
+        print("ec2ddp: warning: its packages are not here. Setup failed, or they made room.", file=sys.stderr)
     env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), paths.library]))
     if image := plan.job.docker_image and (records.read_state(paths).get("image") or plan.job.docker_image):
         return container.enter(paths, plan, image, bool(facts.gpus()), argv, env)

@@ -181,7 +181,7 @@ def enter(
             pipe := f"{stack.enter_context(tempfile.TemporaryDirectory(dir=paths.folder))}/variables", 0o600
         )
         parallel.background(pathlib.Path(pipe).write_bytes, _exports(env))
-        flags = ["-it" if os.isatty(0) else "-i", "--workdir", paths.work]
+        flags = ["-it" if os.isatty(0) and os.isatty(1) else "-i", "--workdir", paths.work]
         return subprocess.call(
             ["docker", "exec", *flags, name, "sh", "-c", 'eval "$(cat "$0")" && exec "$@"', pipe, *argv]
         )

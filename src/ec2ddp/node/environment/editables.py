@@ -35,4 +35,5 @@ def redirect(prefix: str, made: str) -> None:
                 text = file.read()
             if os.path.basename(made) in text and PROJECT_FOLDER not in text:
                 text = re.sub(r"(?m)^/.*", in_path_file, _LITERAL.sub(in_code, text))
-                write_text(path, text)
+                # Or the base environment's package of that name, which pip could not remove, would win.
+                write_text(path, text.replace("sys.meta_path.append(", "sys.meta_path.insert(0, "))

@@ -17,12 +17,13 @@ from ec2ddp.node.machine import facts
 from ec2ddp.node.machine.interpreter import CONDA_HOMES
 
 # An empty environment on top of the base one: it sees the image's torch, and never changes it.
+# Python reads .pth files in the order of their names, and the base's packages must come last.
 OVERLAY = '''
 import glob, os, shlex, site, sys, venv
 layer = os.path.abspath(sys.argv[1])
 venv.create(layer, symlinks=True)
 bases = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
-with open(glob.glob(glob.escape(layer) + "/lib/*/site-packages")[0] + "/ec2ddp-base.pth", "w") as file:
+with open(glob.glob(glob.escape(layer) + "/lib/*/site-packages")[0] + "/zzz-ec2ddp-base.pth", "w") as file:
     file.writelines("import site; site.addsitedir(%r)\\n" % base for base in bases)
 pip = """#!/bin/sh
 {0} -c "import pip" 2>/dev/null || {0} -m ensurepip
@@ -119,7 +120,8 @@ class Installer:
                 "it has no torch, and needs another Python than the node's PyTorch. Run `uv add torch`."
             )
         write_text(
-            f"{own}/ec2ddp-base.pth", "".join(f"import site; site.addsitedir({base!r})\n" for base in bases)
+            f"{own}/zzz-ec2ddp-base.pth",
+            "".join(f"import site; site.addsitedir({base!r})\n" for base in bases),
         )
         self._add_command("torchrun", [f"{self._prefix}/bin/python", "-m", _LAUNCHERS["torchrun"]])
 

@@ -18,7 +18,7 @@ from ec2ddp.core.parallel import wait_until
 from ec2ddp.core.paths import RunPaths
 from ec2ddp.core.rpc.streaming import make_parent
 from ec2ddp.core.run.job import PROJECT_FOLDER
-from ec2ddp.core.run.plan import Plan, Setup
+from ec2ddp.core.run.plan import PLAN, Plan, Setup
 from ec2ddp.core.store.folder import LocalFolder
 from ec2ddp.errors import NodeError
 from ec2ddp.node.environment import editables, reuse
@@ -38,6 +38,7 @@ from ec2ddp.node.runs import records, run_code, workspace
 
 OTHER_RUN_WAIT_S = 6 * 3600
 FIRST_BOOT_WAIT_S = 300
+KEPT_BUILDS = 3
 _DPKG_LOCK = "/var/lib/dpkg/lock-frontend"
 
 
@@ -69,19 +70,45 @@ def prepare(
         if mark and not os.path.exists(mark):
             discard(f"{prefix}.done")
         if read_cache(f"{prefix}.done", object) is None:
+            _make_room(paths, plan)
             try:
                 _install(paths, plan, views, env, run, logbook, packs)
-            except NodeError:
-                for folder in (prefix, f"{prefix}.made"):  # The mended project will get another.
-                    shutil.rmtree(folder, ignore_errors=True)
+            except NodeError as error:
+                _delete(prefix)  # The mended project will get another.
+                if "No such file" in str(error):
+                    raise NodeError(f"{error}\nA file that git ignores is not deployed.") from None
                 raise
             if mark:
                 write_json(mark, True)
+        write_json(f"{prefix}.used", plan.setup.digest.partition("-")[0])
         editables.redirect(prefix, f"{prefix}.made")
     if not plan.uses_head_folder:
         _apply_edits(paths, prefix, logbook)
     records.update_state(paths, packages=plan.about.packages or installed(prefix))
     return job_variables(paths, plan, env)
+
+
+def _delete(prefix: str) -> None:
+    discard(f"{prefix}.done", f"{prefix}.used")
+    for folder in (prefix, f"{prefix}.made", f"{prefix}.python"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make_room(paths: RunPaths, plan: Plan) -> None:
+    """Delete this setup's builds that were used longest ago. A run that is resumed makes its own again."""
+    if plan.about.batch or not plan.setup:  # A scheduler's jobs cannot all be seen, and may have no internet.
+        return
+    root, digest = paths.root, plan.setup.digest.partition("-")[0]
+    going = (PLAN.read_cache(root.run(run).plan) for run in records.going(root))
+    in_use = {root.environment(one.setup.key) for one in going if one and one.setup}
+    marks = [
+        mark
+        for mark in glob.glob(f"{glob.escape(root.environment(''))}*.used")
+        if read_cache(mark, str) == digest
+    ]
+    for mark in sorted(marks, key=os.path.getmtime, reverse=True)[KEPT_BUILDS - 1 :]:
+        if (prefix := os.path.splitext(mark)[0]) not in in_use:
+            _delete(prefix)
 
 
 def _activated(prefix: str, setup: Setup, env: dict[str, str]) -> dict[str, str]:

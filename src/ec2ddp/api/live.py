@@ -24,7 +24,6 @@ from ec2ddp.model.guests import Guest, choose_guest, read_guest
 from ec2ddp.model.runs import RunFile, base_id, is_of, node_names, own_first, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
 from ec2ddp.node.agent import commands
-from ec2ddp.node.agent.enter import entering
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.remote import keys
@@ -286,7 +285,7 @@ class LiveCluster:
         chosen = list(dict.fromkeys(map(self.info.host, names))) or self.info.nodes
 
         def on(host: Host) -> int:
-            whole = [*(session.call(host, entering, run.id, session.preferred_python) if run else ()), *argv]
+            whole = [*(self._entering(host, run) if run else ()), *argv]
             with session.agent(host).talking() as wire:
                 running = begin_call(wire, commands.execute, whole, host.name, session.preferred_python)
                 return running.result(self._console.output)
@@ -303,6 +302,11 @@ class LiveCluster:
         if run and not run.attempts:
             raise Ec2ddpError(f"Run {run.id} has not started, so no node has a folder for it yet.")
         return run
+
+    def _entering(self, host: Host, run: RunInfo) -> list[str]:
+        from ec2ddp.node.agent.enter import entering  # It is slow to load, and `train` has no need of it.
+
+        return self._session.call(host, entering, run.id, self._session.preferred_python)
 
     def doctor(
         self,
@@ -384,7 +388,7 @@ class LiveCluster:
         keys.learn_host_keys(self.info, [self.info.door, chosen], session.agent)
         if run:
             own = ["sh" if run.image else "bash", "-c", *command] if len(command) == 1 else command
-            command = [*session.call(chosen, entering, run.id, session.preferred_python), *own]
+            command = [*self._entering(chosen, run), *own]
             ssh_options = [*ssh_options, *(["-t"] if os.isatty(0) and os.isatty(1) else [])]
         remote = [openssh.for_any_shell(command)] if len(command) > 1 else list(command)
         return session.transport.login_command(chosen, ssh_options, remote)

@@ -74,7 +74,7 @@ def all_metrics(files: Sequence[MetricFile], before_reading: Callable[[list[Metr
     source = taken[-1] if metrics.loss.points else None
     rank = min(map(_rank, source or files), default=0)
     for group in _groups(files):
-        if _rank(group[0]) == rank and group != source:
+        if _rank(group[0]) == rank and group != source and not _SET_ASIDE & set(group[0].name.split("/")):
             # The Trainer writes `eval_loss` to its state, and the same as `eval/loss` to its events.
             known, more = set(map(spelling, metrics.curves)), _collect(group, _whole_file).curves
             metrics.curves.update({tag: curve for tag, curve in more.items() if spelling(tag) not in known})

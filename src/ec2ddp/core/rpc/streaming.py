@@ -13,8 +13,7 @@ from typing import IO, Any, Callable, Dict, Iterator, NamedTuple, Union
 
 from ec2ddp.core.codec import decode, encode
 from ec2ddp.core.files.copying import discard, draft_of, inside
-from ec2ddp.core.files.documents import PARTIAL
-from ec2ddp.core.files.listing import CHUNK_BYTES, Entry, Listing, digest_of, signature
+from ec2ddp.core.files.listing import CHUNK_BYTES, PARTIAL, Entry, Listing, digest_of, signature
 from ec2ddp.core.files.trees import UNTOUCHED_NS
 from ec2ddp.core.rpc.wire import Wire
 from ec2ddp.errors import NodeError

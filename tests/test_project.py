@@ -89,7 +89,7 @@ def test_a_comment_in_an_old_encoding_spoils_no_ignore_file(folder):
 def test_a_shell_script_that_bash_would_misread_is_refused(tmp_path):
     def check(content):
         (tmp_path / "a.sh").write_bytes(content)
-        shell_jobs.check_shell_script(Job("a.sh", project=str(tmp_path)))
+        shell_jobs.check_shell_scripts(Job("a.sh", project=str(tmp_path)), ["a.sh"])
 
     for fine in (b"", b"true", "# café\ntrue\n".encode(), "# café\ntrue\n".encode("latin-1")):
         check(fine)

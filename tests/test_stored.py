@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from ec2ddp.bundled import PACKAGE, TRAINERS
-from ec2ddp.clusters import stopped
+from ec2ddp.clusters import history, stopped
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.clusters.providers.ec2 import equip_bastion, guests, origin, record
 from ec2ddp.clusters.providers.ec2.inventory import as_instance
@@ -67,11 +67,13 @@ SAMPLES = {
     run_index._INDEX: "**/index/runs.json",
     receipts._RECEIPT: "**/state/fetched/*.json",
     stopped._SEEN: "**/clusters/*/runs.json",
+    history._BILL: "**/bills/*.json",
     results.FETCHED: "**/run.json",
 }
 # A version that is new since the last release belongs here until that release's samples are added.
 IN_NO_RELEASE = {PLAN: {2}, submitted._RECORD: {2}, SAVE: {2}, stored_copy._INDEX: {2}}
 IN_NO_RELEASE |= {records.STATE: {3}, run_index._INDEX: {1}, receipts._RECEIPT: {1}, stopped._SEEN: {1}}
+IN_NO_RELEASE |= {history._BILL: {1}}
 
 
 def read_json(path):

@@ -162,4 +162,6 @@ def test_results_stay_in_the_bucket_feed_the_next_cluster_and_go_with_rm(account
     lab.ec2ddp("rm", "--older-than", "1s", "--yes")
     assert not status(lab)["runs"]
     left = lab.client("s3").list_objects_v2(Bucket="ec2ddp-team")["Contents"]
-    assert [one["Key"] for one in left] == ["nights/index/runs.json"]
+    *bills, index = (one["Key"] for one in left)
+    assert index == "nights/index/runs.json"
+    assert bills and all(key.startswith("nights/bills/") for key in bills)

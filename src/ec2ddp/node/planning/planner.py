@@ -143,13 +143,14 @@ def resuming(plan: Plan, node: NodeFacts, latest: str) -> list[Process]:
 
 
 def as_shell(plan: Plan, node: NodeFacts) -> str:
-    """The node's part, ready to paste into a shell there. It works in a copy of the latest deploy."""
+    """The node's part, ready to paste into a shell there."""
     lines = [f"# {plan.node}"]
     if not plan.processes:
         return f"{lines[0]}: nothing to start; mpirun on {plan.peers[0].name} does it"
     code = shlex.quote(Root(node.root).code(str(plan.job.project_key)))
-    lines.append("# In a copy of the code that the last `train` deployed, without its data")
-    lines.append(f'cd "$(mktemp -d)" && cp -a {code}/. .')
+    lines.append("# Right after a login, go to a copy of the code that the last `train` deployed")
+    is_at_login = f"[ . -ef ~ ] || [ . -ef {shlex.quote(node.root)} ]"
+    lines.append(f'if {is_at_login}; then cd "$(mktemp -d)" && cp -a {code}/. .; fi')
     if plan.setup:
         lines.append("# The first real run builds this environment")
         lines.append(

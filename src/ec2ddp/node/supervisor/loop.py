@@ -225,7 +225,8 @@ class Supervisor:
         if not is_stored or time.monotonic() - self._wanted_at <= LINGER_S:
             return False
         last = max(self._runs(), key=lambda run: run.created, default=None)
-        if last and last.state == "failed" and not last.keep and time.time() < last.created + SECOND_TRY_S:
+        has_failed = last and last.state == "failed" and last.cause != "store" and not last.keep
+        if last and has_failed and time.time() < last.created + SECOND_TRY_S:
             self._wanted_at = time.monotonic()
             return False
         return True

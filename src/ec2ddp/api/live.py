@@ -14,21 +14,27 @@ from ec2ddp.clusters.attach import AttachedRun
 from ec2ddp.clusters.down import Removal, finish
 from ec2ddp.clusters.providers import cluster_file
 from ec2ddp.console import Console
-from ec2ddp.core.rpc import openssh
-from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.run.info import RunInfo
 from ec2ddp.core.run.plan import PLAN
 from ec2ddp.errors import Ec2ddpError, UnreachableError, UsageError
-from ec2ddp.model.cluster import Cluster, Host, require_running
+from ec2ddp.model.cluster import Cluster
 from ec2ddp.model.guests import Guest, choose_guest, read_guest
 from ec2ddp.model.runs import RunFile, base_id, is_of, node_names, own_first, select_runs, unfinished_runs
 from ec2ddp.model.units import count, parse_duration
-from ec2ddp.node.agent import commands
 from ec2ddp.node.attempts import AttemptChanges
 from ec2ddp.node.output.stacks import StackGroup
 from ec2ddp.remote import keys
 from ec2ddp.remote.session import Session
-from ec2ddp.runs import fetching, metric_copies, pushing, querying, queueing, removing, starting
+from ec2ddp.runs import (
+    fetching,
+    host_commands,
+    metric_copies,
+    pushing,
+    querying,
+    queueing,
+    removing,
+    starting,
+)
 from ec2ddp.runs.following import print_so_far, tail_offsets
 from ec2ddp.runs.watch import Snapshot, snapshots
 from ec2ddp.settings.cluster import ClusterSpec, Target
@@ -275,38 +281,14 @@ class LiveCluster:
         """
         if not argv and not isinstance(argv, str):
             raise UsageError("Give a command to run.")
-        session, run = self._session.open(), self._run_to_enter(run_id)
-        argv = (
-            ("sh" if run and run.image else "bash", "-c", argv)
-            if isinstance(argv, str)
-            else words("argv", argv)
-        )
-        names = words("hosts", hosts) or (run.node_names if run else ())
-        chosen = list(dict.fromkeys(map(self.info.host, names))) or self.info.nodes
-
-        def on(host: Host) -> int:
-            whole = [*(self._entering(host, run) if run else ()), *argv]
-            with session.agent(host).talking() as wire:
-                running = begin_call(wire, commands.execute, whole, host.name, session.preferred_python)
-                return running.result(self._console.output)
-
-        return {host.name: status for host, status in session.each(chosen, on).items()}
+        session, run = self._session.open(), None if run_id is None else self._one_run(run_id)
+        command = argv if isinstance(argv, str) else words("argv", argv)
+        return host_commands.execute(session, command, words("hosts", hosts), run, self._console)
 
     def _one_run(self, run_id: str | None) -> RunInfo:
         if len(found := self._select(run_id)) > 1:
             raise UsageError(f"{found[0].sweep} is a sweep. Name one of its runs, such as {found[0].id}.")
         return found[0]
-
-    def _run_to_enter(self, run_id: str | None) -> RunInfo | None:
-        run = None if run_id is None else self._one_run(run_id)
-        if run and not run.attempts:
-            raise Ec2ddpError(f"Run {run.id} has not started, so no node has a folder for it yet.")
-        return run
-
-    def _entering(self, host: Host, run: RunInfo) -> list[str]:
-        from ec2ddp.node.agent.enter import entering  # It is slow to load, and `train` has no need of it.
-
-        return self._session.call(host, entering, run.id, self._session.preferred_python)
 
     def doctor(
         self,
@@ -383,15 +365,8 @@ class LiveCluster:
     ) -> list[str]:
         """Return what to run for a shell on a host, or a command there. One word alone is shell text."""
         session = self._session.open()  # Lets this machine in again, if its address has changed.
-        run = self._run_to_enter(run_id)
-        require_running(chosen := self.info.host(host or (run.node_names[0] if run else "node0")))
-        keys.learn_host_keys(self.info, [self.info.door, chosen], session.agent)
-        if run:
-            own = ["sh" if run.image else "bash", "-c", *command] if len(command) == 1 else command
-            command = [*self._entering(chosen, run), *own]
-            ssh_options = [*ssh_options, *(["-t"] if os.isatty(0) and os.isatty(1) else [])]
-        remote = [openssh.for_any_shell(command)] if len(command) > 1 else list(command)
-        return session.transport.login_command(chosen, ssh_options, remote)
+        run = None if run_id is None else self._one_run(run_id)
+        return host_commands.login_command(session, host, ssh_options, command, run)
 
     def ssh_config(self, host: str) -> tuple[Path, str]:
         """Return the file that ~/.ssh/config must include, and the host's name in it."""

@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from ec2ddp import api
-from ec2ddp.cli.options import RESULTS, DryRun, RunId, name_flag
+from ec2ddp.cli.options import RESULTS, DryRun, RunId
 from ec2ddp.cli.views import outcome, print_json
 from ec2ddp.console import Console
 from ec2ddp.errors import NoClusterError
 from ec2ddp.model.runs import RunInfo, base_id
 from ec2ddp.model.units import count, format_size
-from ec2ddp.settings.cluster import ClusterSpec, Target
+from ec2ddp.settings.cluster import ClusterSpec, Target, name_flag
 from ec2ddp.settings.job import Job
 from ec2ddp.state import saved_logs
 

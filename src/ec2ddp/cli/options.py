@@ -17,7 +17,7 @@ from ec2ddp.cli.help import GroupedHelp
 from ec2ddp.console import Console
 from ec2ddp.errors import SettingError, UsageError
 from ec2ddp.settings import config
-from ec2ddp.settings.cluster import ClusterSpec, Target
+from ec2ddp.settings.cluster import ClusterSpec
 from ec2ddp.settings.fields import Settings, plain_type
 from ec2ddp.settings.job import Job
 from ec2ddp.settings.trainers import TRAINERS
@@ -143,8 +143,3 @@ class TrailingWords(TyperCommand):
         if "--" in args:
             args, ctx.meta["args"] = args[: args.index("--")], args[args.index("--") + 1 :]
         return super().parse_args(ctx, args)
-
-
-def name_flag(target: Target) -> str:
-    """Return what a suggested command needs at its end to mean the same cluster."""
-    return "" if target.name == Target.name else f" --name {target.name}"

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from ec2ddp import api
-from ec2ddp.cli.options import DryRun, name_flag
+from ec2ddp.cli.options import DryRun
 from ec2ddp.cli.views import print_json
 from ec2ddp.console import Console
-from ec2ddp.settings.cluster import Target
+from ec2ddp.settings.cluster import Target, name_flag
 from ec2ddp.settings.job import Job
 from ec2ddp.settings.resources import Resources
 

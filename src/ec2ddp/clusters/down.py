@@ -24,7 +24,7 @@ from ec2ddp.remote.session import Session
 from ec2ddp.runs import fetching, querying
 from ec2ddp.runs.copies import Copy
 from ec2ddp.runs.receipts import read_receipt
-from ec2ddp.settings.cluster import DEFAULT_TARGET, Target
+from ec2ddp.settings.cluster import DEFAULT_TARGET, Target, name_flag
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ def keep_up(session: Session, target: Target, to: Path, console: Console, fetch:
         console.warn(f"the results were not fetched. {explain(error)}")
     finally:
         session.close()
-    cluster, name = session.cluster, "" if target.name == Target.name else f" --name {target.name}"
+    cluster, name = session.cluster, name_flag(target)
     ends = [f"at {format_time(cluster.deadline)}"] if cluster.deadline else []
     ends += [f"after {format_duration(cluster.idle_s)} of idleness"] if cluster.idle_s else []
     limits = f", and stops {' or '.join(ends)}" if ends else ""

@@ -88,7 +88,8 @@ class Billing:
             if self._cluster.store and with_bucket:
                 _write(self._session.bucket, bill)
         except (Ec2ddpError, OSError) as error:
-            self._console.warn(f"the bill was not recorded{' in the store' * with_bucket}. {error}")
+            where = " in the store" if with_bucket else ""
+            self._console.warn(f"the bill was not recorded{where}. {error}")
 
 
 def read_all(target: Target, console: Console, offline: bool) -> History:

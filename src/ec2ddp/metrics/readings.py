@@ -16,23 +16,11 @@ _FILLERS = {"epoch", "total", "avg", "average", "mean", "metric", "metrics", "sc
 _OF_LOSS = {"loss", "losses", "step", "batch", "iter", "iteration", "per", "running", "samples", "lm"}
 _OF_ACCURACY = {"acc", "accuracy", "top", "1"}
 _NO_LOSS = {"scale", "scaler", "weight", "coef", "std", "var", "min", "max", "best", "grad", "time"}
+# As `_words` cuts them, so "f" is of f1, "r" of r2 and "top" of top5.
 _MORE_IS_BETTER = {
-    *(
-        "acc",
-        "accuracy",
-        "top",
-        "f",
-        "auc",
-        "auroc",
-        "ap",
-        "map",
-        "iou",
-        "miou",
-        "dice",
-        "precision",
-        "recall",
-    ),
-    *("bleu", "rouge", "psnr", "ssim", "r", "score", "reward", "return", "match", "samples", "throughput"),
+    *("acc", "accuracy", "top", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice", "precision"),
+    *("recall", "bleu", "rouge", "psnr", "ssim", "r", "score", "reward", "return", "match"),
+    *("samples", "throughput"),
 }
 
 

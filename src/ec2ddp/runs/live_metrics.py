@@ -4,13 +4,13 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ec2ddp.console import Console
 from ec2ddp.core import parallel
 from ec2ddp.core.files.copying import inside
-from ec2ddp.core.files.listing import Entry, is_same, signature
+from ec2ddp.core.files.listing import Entry
 from ec2ddp.core.rpc.client import begin_call
 from ec2ddp.core.rpc.server import explain
 from ec2ddp.core.run.info import RunInfo
@@ -39,18 +39,19 @@ def read_part(
         begin_call(wire, send_part, file.path, offset, size).result(on_data)
 
 
-def _is_wanted(path: str, entry: Entry, kinds: Container[str | None]) -> bool:
-    if kind_of(path) not in kinds or stat.S_ISLNK(entry.mode):
+def _is_wanted(path: str, entry: Entry) -> bool:
+    if kind_of(path) != EVENTS or stat.S_ISLNK(entry.mode):
         return False
-    here = signature(os.stat(path)) if os.path.exists(path) else None
     # An event file only grows, so a shorter one is an older copy.
-    return here.size < entry.size if here and kind_of(path) == EVENTS else not is_same(here, entry)
+    return not os.path.exists(path) or os.path.getsize(path) < entry.size
 
 
-def copy_from_outputs(copy: Copy, kinds: Container[str | None], folder: Path) -> None:
+def _from_store(copy: Copy, folder: Path) -> None:
     for part in copy.parts:
         to = str(folder / copy.node / part.to)
-        if wanted := {n: entry for n, entry in part.listing.items() if _is_wanted(f"{to}/{n}", entry, kinds)}:
+        if wanted := {
+            name: entry for name, entry in part.listing.items() if _is_wanted(f"{to}/{name}", entry)
+        }:
             copy.download(part, wanted, to, int)
 
 
@@ -77,7 +78,7 @@ def copy_events(session: Session, run: RunInfo, folder: Path) -> None:
     absent = ranks.keys() - {node.name for node, has_run in answers.items() if has_run}
     if absent and (store := session.store):
         for name in absent:
-            copy_from_outputs(InStore(store, name, ranks[name], run.id), [EVENTS], folder)
+            _from_store(InStore(store, name, ranks[name], run.id), folder)
     for error in errors.values():
         raise error
 

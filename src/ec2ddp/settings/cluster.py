@@ -94,6 +94,11 @@ class Target(Settings):
         return next(iter(self.regions), None)
 
 
+def name_flag(target: Target) -> str:
+    """Return what a suggested command needs at its end to mean the same cluster."""
+    return "" if target.name == Target.name else f" --name {target.name}"
+
+
 DEFAULT_TARGET = Target()
 
 

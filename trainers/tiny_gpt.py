@@ -2,7 +2,7 @@
 
 It learns to continue Python's own standard library, byte by byte, so there is nothing to download.
 
-torchrun --nnodes 4 ... tiny_gpt.py --sync gossip
+torchrun --nnodes 4 ... tiny_gpt.py --period 30
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from ec2ddp_sync import Averaged
 from torch import Tensor, nn
 
-CONTEXT, WIDTH, BATCH, RATE = 64, 64, 16, 3e-3
+CONTEXT, WIDTH, BATCH, HELD_OUT, RATE = 64, 64, 16, 1000, 1e-2
 
 
 class TinyGpt(nn.Module):
@@ -46,30 +46,38 @@ def passages() -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].long()
 
 
+def share_of_rate(step: int, steps: int) -> float:
+    return min(1, (step + 1) / 30) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--sync", choices=["ddp", "gossip", "two-step"], default="gossip")
+    parser.add_argument("--sync", choices=["ddp", "gossip", "two-step"], default="two-step")
+    parser.add_argument("--period", type=int, help="steps between exchanges (default: measured)")
+    parser.add_argument("--lr", type=float, default=RATE)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if args.period is not None and (args.period < 1 or args.sync == "ddp"):
+        parser.error("--period is a number of steps, for --sync two-step or gossip")
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     text = passages().to(device)
-    held_out, training = text[:1000], text[1000:]
+    held_out, training = text[:HELD_OUT], text[HELD_OUT:]
     torch.manual_seed(args.seed)
     network = TinyGpt().to(device)
-    model = (
-        nn.parallel.DistributedDataParallel(network) if args.sync == "ddp" else Averaged(network, args.sync)
-    )  # 1
-    optimizer = torch.optim.AdamW(model.parameters(), RATE)
+    model: nn.Module
+    if args.sync == "ddp":
+        model = nn.parallel.DistributedDataParallel(network)
+    else:
+        model = Averaged(network, args.sync, args.period)  # 1
+    optimizer = torch.optim.AdamW(model.parameters())
     random, began = torch.Generator().manual_seed(1000 * args.seed + dist.get_rank()), time.perf_counter()
 
     for step in range(args.steps):
-        optimizer.param_groups[0]["lr"] = (
-            RATE * min(1, (step + 1) / 30) * (1 + math.cos(math.pi * step / args.steps)) / 2
-        )
+        optimizer.param_groups[0]["lr"] = args.lr * share_of_rate(step, args.steps)
         optimizer.zero_grad()
         loss = model(training[torch.randint(len(training), (BATCH,), generator=random)])
         loss.backward()

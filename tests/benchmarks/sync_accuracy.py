@@ -18,7 +18,7 @@ from tests.lab.harness import Lab
 
 RECIPE = "--small --data fashion-mnist --data-dir /usr/share/datasets/fashion-mnist --save-every 9999"
 DDP = "--sync ddp"
-# Four settings for each method that has any. Neither their seed nor their images are the table's.
+# Four settings for each rival that has any. Neither their seed nor their images are the table's.
 TUNING = [
     DDP,
     *(
@@ -27,19 +27,14 @@ TUNING = [
         for start in (2, 50)
     ),
     *(f"--sync post-local --period {period}" for period in (3, 6, 12, 24)),
-    *(
-        f"--sync {method} --period auto --sync-warmup 0 {flags}".strip()
-        for method in ("gossip", "two-step")
-        for flags in ("", "--alpha 0.5", "--compress bf16", "--compress none")
-    ),
 ]
 TABLE = {
     "DDP": DDP,
     "DDP, fp16": "--hook fp16",
     "DDP, PowerSGD": "--hook powersgd --powersgd-rank 4 --powersgd-start 2",
     "post-local SGD": "--sync post-local --period 3",
-    "gossip": "--sync gossip --period auto",
-    "two-step": "--sync two-step --period auto",
+    "gossip": "--sync gossip",
+    "two-step": "--sync two-step",
 }
 MARGIN = 0.01
 
@@ -103,10 +98,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tune", action="store_true", help="try settings, on held-out training images")
+    parser.add_argument("--only", nargs="+", choices=TABLE, default=TABLE, help="DDP must come first")
     parser.add_argument("--mbit", type=int, default=10)
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
     args = parser.parse_args()
-    methods, seeds, more = TABLE, (0, 1, 2), "--epochs 10 --eval-every 39"
+    methods, seeds, more = {name: TABLE[name] for name in args.only}, (0, 1, 2), "--epochs 10 --eval-every 39"
     if args.tune:
         methods, seeds, more = (
             {flags: flags for flags in TUNING},

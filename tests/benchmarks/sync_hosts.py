@@ -20,13 +20,14 @@ def boot(lab, nodes, mbit):
 
 
 def run_ranks(hosts, folder, script, args, timeout_s=3600):
-    """Rank 0's output goes to this terminal."""
+    """Rank 0's output also goes to this terminal."""
     command = shlex.join(["/opt/pytorch/bin/python", f"{CODE}/{script}", *map(str, args)])
     env = {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": hosts[0].private_ip, "MASTER_PORT": "29500"}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": hosts[0].interface}
     ranks = [
         host.popen(
-            f"mkdir -p {folder} && cd {folder} && exec {command}{' >/dev/null' if rank else ''}",
+            f"mkdir -p {folder} && cd {folder} && exec {command} > "
+            + ("/dev/null" if rank else ">(tee output)"),
             env=env | {"RANK": str(rank)},
             stdout=None,
             stderr=None,
@@ -39,3 +40,7 @@ def run_ranks(hosts, folder, script, args, timeout_s=3600):
             if os.getsid(process.pid) == process.pid:
                 Path(f"/proc/{process.pid}/autogroup").write_text(str(os.nice(0)))
     assert [process.wait(timeout_s) for process in ranks] == [0] * len(ranks), "a rank failed"
+
+
+def output_of(host, folder):
+    return host.path(f"/home/ubuntu/{folder}/output").read_text()

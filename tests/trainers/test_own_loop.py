@@ -11,7 +11,6 @@ import pytest
 import torch
 from ec2ddp_sync import Averaged
 from ec2ddp_sync.compression import BLOCK, decode, encode
-from ec2ddp_sync.pacing import Sample, period_for
 from trainkit.world import everyones, free_port
 
 from ec2ddp.model.checks import advise
@@ -69,7 +68,13 @@ def trains_and_resumes(world, method):
     assert whole.loss(0).item() < first_loss / 2
 
     # Most scripts save rank 0's state alone.
-    from_one = Loop(world, method=method, period=2).load(everyones(world, state)[0])
+    from_one = Loop(world, method=method).load(everyones(world, state)[0])
+    from_one.train(range(15, 40))
+    from_one.result()
+    assert from_one.loss(0).item() < first_loss / 2
+
+    # Its options may also be others. With no outer momentum, nodes that stop training come to agree.
+    from_one = Loop(world, method=method, period=2, outer="none").load(everyones(world, state)[0])
     from_one.train(range(15, 40))
     for _ in range(60):
         from_one.model.exchange()
@@ -139,7 +144,11 @@ def test_alone_it_changes_nothing_and_wrong_settings_are_named():
         {"period": 0},
         {"delay": 1},
         {"compress": "zip"},
-        {"blend": "published"},
+        {"compress": "int8", "blend": "published"},
+        {"outer": "adam"},
+        {"outer_lr": float("nan")},
+        {"outer_momentum": 1},
+        {"outer_lr": 0.5, "outer": "none"},
     ):
         with pytest.raises(ValueError, match=next(iter(options))):
             Averaged(layer, **options)
@@ -151,12 +160,6 @@ def test_compression_is_close_at_any_scale_and_keeps_zeros(compress):
     blocks = torch.randn(3, 4, BLOCK, generator=random) * torch.tensor([0, 1e-20, 1, 1e20]).view(4, 1)
     back = decode(encode(blocks.view(3, -1), compress), compress).view_as(blocks)
     assert ((back - blocks).abs() <= blocks.abs().amax(2, keepdim=True) / 250).all()
-
-
-def test_the_period_hides_the_transfer_and_bounds_the_overhead():
-    assert period_for([Sample(9, 0.7, 0), *[Sample(0.1, 0.7, 0)] * 2]) == 9
-    assert period_for([Sample(0.1, 0.01, 0.01)]) == 4
-    assert period_for([Sample(0.1, 0.01, 0.001)]) == 1
 
 
 @pytest.mark.parametrize(("gbit", "advice"), [(25, "Keep DDP"), (0.6, "fp16"), (0.2, "gossip")])

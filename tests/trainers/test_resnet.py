@@ -50,9 +50,11 @@ def test_blocking_gossip_every_step_equals_ddp_at_two_nodes(tmp_path):
         return ranks.run(tmp_path / name, str(script), *SMALL[1:], "--max-steps", 5, *flags, nodes=[1, 1])
 
     ddp = parameters(train("ddp"))
-    gossip = parameters(train("gossip", "--sync", "gossip", "--period", 1, "--delay", 0, "--alpha", 1))
+    gossip = parameters(
+        train("gossip", "--sync", "gossip", "--period", 1, "--delay", 0, "--compress", "none")
+    )
     torch.testing.assert_close(gossip, ddp, rtol=0, atol=1e-10)
-    warming = parameters(train("warming", "--sync", "two-step", "--sync-warmup", 5))
+    warming = parameters(train("warming", "--sync", "two-step", "--sync-warmup", 5, "--compress", "none"))
     torch.testing.assert_close(warming, ddp, rtol=0, atol=1e-10)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(parameters(train("none", "--sync", "none")), ddp, rtol=0, atol=1e-3)
@@ -70,12 +72,12 @@ def test_accumulation_equals_more_processes(tmp_path):
         ("--sync ddp --accumulation 2", [2, 1], 18 * 4 / 3),
         ("--hook fp16", [1, 1], 18 / 2),
         ("--hook powersgd --powersgd-start 2", [1, 1, 1], None),
-        ("--sync two-step --period 3 --delay 3", [2, 2], 6),
+        ("--sync two-step --period 3 --delay 3", [2, 2], 6 * 260 / 1024),
         ("--sync two-step --period 3 --blend published", [1, 1], 6),
-        ("--sync gossip --period 3 --delay 2", [1, 2, 1], 6),
+        ("--sync gossip --period 3 --delay 2 --compress none", [1, 2, 1], 6),
         ("--sync gossip --period 3 --compress int8", [1, 1, 1], 6 * 260 / 1024),
         ("--sync two-step --period 3 --compress bf16", [1, 1], 6 / 2),
-        ("--sync gossip --period 3 --sync-warmup 6", [1, 1, 1], 6 * 2 + 4),
+        ("--sync gossip --period 3 --sync-warmup 6 --compress none", [1, 1, 1], 6 * 2 + 4),
         ("--sync post-local --period 3", [1, 1], 6),
     ],
 )
@@ -101,8 +103,7 @@ def test_killed_and_restarted_equals_uninterrupted(tmp_path, flags, nodes, model
 
 
 def test_a_measured_period_is_in_the_snapshot_and_a_resume_keeps_to_it(tmp_path):
-    args = (*SMALL, "--max-steps", 60, "--save-every", 12, "--sync", "gossip", "--period", "auto")
-    args += ("--sync-warmup", 1)
+    args = (*SMALL, "--max-steps", 60, "--save-every", 12, "--sync", "gossip")
     job = ranks.start(tmp_path / "whole", *args, nodes=[1, 1])
     midway = ranks.first_snapshot(job)
     assert re.search(r"^Steps between exchanges: \d+$", job.wait().output(), re.MULTILINE)
@@ -148,6 +149,8 @@ def test_reads_the_variables_of_mpirun_and_the_flag_of_launch(tmp_path):
         ("--period 10", 2, "--period needs --sync two-step"),
         ("--sync gossip --alpha nan", 2, "a number from 0 to 1"),
         ("--sync gossip --period 5 --delay 6", 2, "at most the period"),
+        ("--sync gossip --outer-momentum 1", 2, "outer-momentum is at least 0, and below 1"),
+        ("--outer none", 2, "--outer needs --sync two-step"),
         ("--sync post-local --period auto", 2, "--period auto needs"),
         ("--sync two-step --blend published --compress int8", 2, "Drop --compress"),
         ("--batch-size 4096", 1, "Lower --batch-size"),

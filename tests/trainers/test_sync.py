@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ec2ddp_sync.exchange import peers
+from ec2ddp_sync.link import peers
 from trainkit.sync import SyncSettings, averaged, make_sync
 from trainkit.world import everyones
 
@@ -10,11 +10,12 @@ from tests.trainers import ranks
 
 
 class Node:
-    """A model in which each node's weights differ, and its Sync."""
+    """A model in which each node's weights differ, and its Sync, which only averages."""
 
     def __init__(self, world, **settings):
         self.world, self.model = world, torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
-        self.sync = make_sync(world, self.model, torch.zeros(1, 2, 2, 2), SyncSettings(**settings))
+        settings = SyncSettings(**{"outer": "none", "compress": "none", **settings})
+        self.sync = make_sync(world, self.model, torch.zeros(1, 2, 2, 2), settings)
         self.random = torch.Generator().manual_seed(world.node)
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, Protocol
 
@@ -150,7 +150,7 @@ class Learner:
         replica = {"replica": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         if self.world.rank == 0 or (self.world.leads_node and not self.parameters_agree):
             own.update(_on_cpu(replica))
-        snapshot.save(self.world, settings, progress, own)
+        snapshot.save(self.world, {**settings, **_of_sync(self.sync.chosen())}, progress, own)
 
     def resume(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
         saved = snapshot.load(self.world, settings, ["step", "seconds"], self.replica_keeper)
@@ -172,6 +172,10 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
+def _of_sync(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"sync {name}": value for name, value in settings.items()}
+
+
 def _fixed_settings(world: World, recipe: Recipe, samples: int) -> dict[str, Any]:
     """What must not change between a run and its resumption. Its length and reporting may."""
     names = (
@@ -188,7 +192,7 @@ def _fixed_settings(world: World, recipe: Recipe, samples: int) -> dict[str, Any
         "training images": samples,
         "processes per node": [len(ranks) for ranks in world.nodes],
         **{name: getattr(recipe, name) for name in names},
-        **{f"sync {name}": value for name, value in asdict(recipe.sync).items()},
+        **_of_sync(recipe.sync.given()),
     }
 
 
@@ -226,12 +230,12 @@ def fit(
         f"{about['model']} ({learner.sync.length:,} parameters) on {about['data']}: {last_step} steps of "
         f"{global_batch} images, {len(world.nodes)} node(s), sync {recipe.sync.method}, {learner.precision}"
     )
-    if world.nodes[1:] and last_step < (needed := recipe.sync.steps_until_mixed):
+    saved = learner.resume(settings)
+    if last_step < (needed := learner.sync.steps_until_mixed()):
         world.say(
             f"warning: the run ends after {last_step} steps, but nodes first learn of each other after "
             f"{needed}, so each trains alone. Lower --period."
         )
-    saved = learner.resume(settings)
     done, seconds = (saved["step"], saved["seconds"]) if saved else (0, 0.0)
     if saved:
         world.say(f"Resuming from {snapshot.PATH} after step {done}")

@@ -7,11 +7,13 @@ import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from ec2ddp_sync.averaged import WARMUP_STEPS
+from ec2ddp_sync.settings import OUTER_RULES, Settings, with_defaults
 
 from trainkit import flags
-from trainkit.sync import DEFAULT_ALPHA, METHODS, SyncSettings
+from trainkit.sync import METHODS, SyncSettings
 from trainkit.world import DEFAULT_TIMEOUT_S
+
+POST_LOCAL_PERIOD = 40
 
 
 @dataclass(frozen=True)
@@ -68,19 +70,18 @@ def parser(description: str | None, defaults: Recipe) -> argparse.ArgumentParser
     add("--hook", choices=["none", "fp16", "powersgd"], help="ddp: compress the gradients")
     add("--powersgd-rank", type=flags.count, help="default 2")
     add("--powersgd-start", type=flags.count, metavar="STEPS", help="uncompressed steps (default 100)")
-    add("--period", type=_period, metavar="STEPS|auto", help="steps between exchanges (default 40)")
-    add("--sync-warmup", type=flags.index, metavar="STEPS", help="average after each of these (auto: 60)")
-    add("--compress", choices=["none", "bf16", "int8"], help="default: none, and int8 with --period auto")
+    usual = Settings()
     add(
-        "--alpha", type=flags.fraction, help="the blend's weight (default: two-step 0.35, gossip 0.5, auto 1)"
+        "--period", type=_period, metavar="STEPS|auto", help="between exchanges (default auto; post-local 40)"
     )
-    add("--blend", choices=["mean", "published"], help="default mean, which preserves the nodes' mean")
-    add(
-        "--delay",
-        type=flags.index,
-        metavar="STEPS",
-        help="from sending to blending; 0 blocks (default: period)",
-    )
+    add("--delay", type=flags.index, metavar="STEPS", help="from sending to blending; 0 blocks (default 3)")
+    add("--compress", choices=["none", "bf16", "int8"], help=f"default {usual.compress}")
+    add("--outer", choices=OUTER_RULES, help=f"a node's step before it sends (default {usual.outer})")
+    add("--outer-lr", type=flags.rate, help=f"default {usual.outer_lr}")
+    add("--outer-momentum", type=flags.fraction, help=f"default {usual.outer_momentum}")
+    add("--sync-warmup", dest="warmup", type=flags.index, metavar="STEPS", help="average after each of these")
+    add("--alpha", type=flags.fraction, help=f"the blend's weight (default {usual.alpha})")
+    add("--blend", choices=["mean", "published"], help="published: as Gossip-2Steps-SGD, with its defaults")
     add("--backend", choices=["nccl", "gloo"], help="default: nccl with a GPU, otherwise gloo")
     add("--timeout", type=flags.count, default=DEFAULT_TIMEOUT_S, help="seconds to wait for a rank" + shown)
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # torch.distributed.launch repeats LOCAL_RANK
@@ -89,32 +90,29 @@ def parser(description: str | None, defaults: Recipe) -> argparse.ArgumentParser
 
 def recipe(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Recipe:
     """A flag that the chosen method would ignore is an error: it would spoil a comparison unnoticed."""
-    mixing = args.sync in DEFAULT_ALPHA
+    mixing = args.sync in ("two-step", "gossip")
     needs = {
+        **dict.fromkeys(Settings._fields[1:], (mixing, "--sync two-step or gossip")),
+        "period": (mixing or args.sync == "post-local", "--sync two-step, gossip or post-local"),
         "hook": (args.sync == "ddp", "--sync ddp"),
         "powersgd_rank": (args.hook == "powersgd", "--hook powersgd"),
         "powersgd_start": (args.hook == "powersgd", "--hook powersgd"),
-        "period": (mixing or args.sync == "post-local", "--sync two-step, gossip or post-local"),
-        **dict.fromkeys(
-            ["alpha", "blend", "delay", "compress", "sync_warmup"], (mixing, "--sync two-step or gossip")
-        ),
     }
     given = {name: getattr(args, name) for name in needs if getattr(args, name) is not None}
     for name in given:
         applies, needed = needs[name]
         if not applies:
-            parser.error(f"--{name.replace('_', '-')} needs {needed}")
+            parser.error(f"--{name.replace('_', '-').replace('warmup', 'sync-warmup')} needs {needed}")
     if args.powersgd_start == 1:
         parser.error("--powersgd-start must be 2 or more")
-    period = given.get("period", SyncSettings.period)
-    if period == "auto":
-        if not mixing or "delay" in given or args.blend == "published":
-            parser.error("--period auto needs --sync two-step or gossip, and no --delay or --blend published")
-        given = {"alpha": 1.0, "compress": "int8", "delay": None, "sync_warmup": WARMUP_STEPS, **given}
-    elif given.setdefault("delay", period) > period:
-        parser.error(f"--delay can be at most the period, {period}")
+    if args.sync == "post-local" and given.setdefault("period", POST_LOCAL_PERIOD) == "auto":
+        parser.error("--period auto needs --sync two-step or gossip")
     if args.blend == "published" and args.compress not in (None, "none"):
         parser.error("--blend published sends whole parameters. Drop --compress")
-    given.setdefault("alpha", DEFAULT_ALPHA.get(args.sync, 1.0))
-    values = {field.name: getattr(args, field.name) for field in fields(Recipe)}
-    return Recipe(**{**values, "sync": SyncSettings(args.sync, **given)})
+    sync = SyncSettings(args.sync, **given)
+    if mixing:
+        try:
+            with_defaults(sync.for_averaged())
+        except ValueError as error:
+            parser.error(f"with --sync {args.sync}, {str(error).replace('_', '-')}")
+    return Recipe(**{**{field.name: getattr(args, field.name) for field in fields(Recipe)}, "sync": sync})

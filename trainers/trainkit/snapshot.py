@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import zipfile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from ec2ddp_sync.states import upgraded
 
 from trainkit.errors import TrainingError
 from trainkit.world import World, together
@@ -23,12 +25,28 @@ def _with_pacing(content: dict[str, Any]) -> dict[str, Any]:
     pacing = {"period": period, "steps": step, "exchanges": step // period, "first_step": 0}
     for own in content["ranks"]:
         if "arrived" in own["sync"]:
-            own["sync"].update(pacing, format=1, kind=None, known=None)
+            own["sync"].update(pacing, format=1, known=None)
     return {**content, "settings": {**settings, "sync compress": "none", "sync sync_warmup": 0}}
 
 
+def _with_outer_step(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had none, and only its settings tell how gossip's and two-step's state is to be read."""
+    settings = content.get("settings")
+    if not isinstance(settings, dict) or "sync period" not in settings:
+        return content
+    settings = {**settings, "sync warmup": settings["sync sync_warmup"], "sync outer": "none"}
+    given = {name: settings[f"sync {name}"] for name in ("period", "delay", "warmup", "alpha")}
+    kind = [settings[f"sync {name}"] for name in ("method", "compress", "blend")]
+    ends = list(accumulate(settings["processes per node"]))
+    nodes = [list(range(first, end)) for first, end in zip([0, *ends], ends)]
+    for rank, own in enumerate(content["ranks"]):
+        if "arrived" in own["sync"]:
+            own["sync"] = upgraded({**own["sync"], "kind": [*kind, rank, nodes]}, given)
+    return {**content, "settings": settings}
+
+
 # MIGRATIONS[i] turns a snapshot of format i + 1 into one of format i + 2.
-MIGRATIONS: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = (_with_pacing,)
+MIGRATIONS: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = (_with_pacing, _with_outer_step)
 FORMAT = len(MIGRATIONS) + 1
 PATH = Path("snapshot.pt")
 START_AFRESH = "Move it away to start afresh."

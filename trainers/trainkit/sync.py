@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from ec2ddp_sync import Averaged
+from ec2ddp_sync.settings import Settings
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
@@ -16,29 +17,32 @@ from trainkit.replicas import replicate, settle_buckets
 from trainkit.world import World
 
 METHODS = ("ddp", "two-step", "gossip", "post-local", "none")
-DEFAULT_ALPHA = {"two-step": 0.35, "gossip": 0.5}
 POWERSGD_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
 @dataclass(frozen=True)
 class SyncSettings:
+    """None leaves a choice to `Averaged`, or to the snapshot that is resumed."""
+
     method: str = "ddp"
     hook: str = "none"
-    period: int | Literal["auto"] = 40
-    alpha: float = 1.0
-    blend: str = "mean"
-    delay: int | None = 40  # steps from sending to blending, at most a period; 0 blocks
     powersgd_rank: int = 2
     powersgd_start: int = 100
-    compress: str = "none"
-    sync_warmup: int = 0
+    period: int | Literal["auto"] | None = None
+    delay: int | None = None
+    compress: str | None = None
+    outer: str | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
+    warmup: int | None = None
+    alpha: float | None = None
+    blend: str | None = None
 
-    @property
-    def steps_until_mixed(self) -> int:
-        """Before this many steps, no node has learnt anything of another."""
-        if self.period == "auto" or self.sync_warmup or self.method in ("ddp", "none"):
-            return 1
-        return self.period + (self.method != "post-local") * (self.delay or 0)
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def for_averaged(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given().items() if name in Settings._fields}
 
 
 def ring_bytes(payload: float, members: int) -> float:
@@ -65,6 +69,14 @@ class Sync:
     def wrap(self, example: Tensor) -> nn.Module:
         self.group = node_group(self.world)
         return self.model if self.group is None else replicate(self.model, example, self.group)
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings, with the defaults that were taken."""
+        return self.settings.given()
+
+    def steps_until_mixed(self) -> int:
+        """Before this many steps, no node has learnt anything of another."""
+        return 1
 
     def after_step(self, step: int) -> None:
         """Called after optimizer step `step` (from 1), while the gradients are still there."""
@@ -136,8 +148,12 @@ class PowerSGD(AllReduce):
 class PostLocal(Sync):
     """PyTorch's own post-local SGD without a warm-up: a blocking average every period. For comparison."""
 
+    def steps_until_mixed(self) -> int:
+        assert isinstance(self.settings.period, int)
+        return self.settings.period
+
     def after_step(self, step: int) -> None:
-        if step % (period := int(self.settings.period)):
+        if step % (period := self.steps_until_mixed()):
             return
         storage = [parameter.data for parameter in self.parameters]
         averager = PeriodicModelAverager(period)
@@ -152,12 +168,9 @@ class Mixing(Sync):
     """Two-step and gossip."""
 
     def wrap(self, example: Tensor) -> nn.Module:
-        chosen = asdict(self.settings)
-        options = {name: chosen[name] for name in ("method", "period", "compress", "alpha", "delay", "blend")}
         self.averaged = Averaged(
             self.model,
-            **options,
-            warmup=self.settings.sync_warmup,
+            **self.settings.for_averaged(),
             nodes=self.world.nodes,
             timeout=self.world.timeout,
             gradient_as_bucket_view=True,
@@ -166,12 +179,21 @@ class Mixing(Sync):
             settle_buckets(self.averaged, example)
         return self.averaged
 
+    def chosen(self) -> dict[str, Any]:
+        return {**super().chosen(), **self.averaged.settings._asdict()}
+
+    def steps_until_mixed(self) -> int:
+        schedule = self.averaged.schedule
+        return 1 if self.averaged.settings.warmup else schedule.period + schedule.delay
+
     def after_step(self, step: int) -> None:
-        was_unknown = self.averaged.period is None
+        before = self.averaged.period, self.averaged.schedule
         self.averaged.exchange()
         self.bytes_sent = self.averaged.bytes_sent
-        if was_unknown and self.averaged.period:
-            self.world.say(f"Steps between exchanges: {self.averaged.period}")
+        if before != (self.averaged.period, self.averaged.schedule):
+            period, fragments, delay = self.averaged.schedule
+            self.world.say(f"Steps between exchanges: {period}")
+            self.world.say(f"The model goes in {fragments} fragment(s), each blended {delay} steps later")
 
     def drain(self) -> None:
         self.averaged.wait()

@@ -43,6 +43,6 @@ def advise(model_mb: float, step_ms: float, gbit_per_s: float, ranks: int) -> Ch
         return Check(
             "link", "warning", detail, f"Try DDP's fp16 hook (--hook fp16), which keeps {halved:.0%}."
         )
-    steps = math.ceil(model_ms / 4 / step_ms)
-    fix = "Try gossip (--sync gossip --period auto, or ec2ddp_sync.Averaged). "
+    steps = math.ceil(ring_ms / 4 / step_ms)
+    fix = "Try two-step or gossip (--sync two-step, or ec2ddp_sync.Averaged). "
     return Check("link", "warning", detail, f"{fix}The link can hide an exchange in {count(steps, 'step')}.")

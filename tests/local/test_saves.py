@@ -100,6 +100,27 @@ def test_a_log_is_no_save_and_a_restart_without_one_says_so(two_nodes):
     assert two_nodes.runs()[0]["saves"] == 0
 
 
+HALF_WRITTEN = """
+import os, signal, time, zipfile
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os.makedirs("ckpt", exist_ok=True)
+print("found", os.listdir("ckpt"), flush=True)
+time.sleep(1)
+if os.environ["RANK"] == "1":
+    time.sleep(1.5)
+    os._exit(9)
+with zipfile.ZipFile("ckpt/rank0.pt", "w") as archive:
+    archive.writestr("weights", os.urandom(100_000))
+time.sleep(60)
+"""
+
+
+def test_half_a_first_checkpoint_does_not_rest_while_its_writer_outlives_the_failed_rank(two_nodes):
+    (two_nodes.project / "half.py").write_text(HALF_WRITTEN)
+    result = two_nodes.direct("half.py", "--checkpoint", "ckpt", "--restarts", 1, check=False)
+    assert re.findall(r"found \[(.*)\]$", result.stdout, re.MULTILINE) == [""] * 4
+
+
 def test_a_status_file_that_never_rests_holds_no_save_up(laptop):
     (laptop.project / "busy.py").write_text(
         "import json, os, time\nos.makedirs('ckpt')\n"

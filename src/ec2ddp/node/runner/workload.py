@@ -88,6 +88,7 @@ class Workload:
         self._started: dict[subprocess.Popen[bytes], tuple[int | None, Source]] = {}
         self._hooked_pids: dict[int, int] = {}
         self._exits: list[tuple[int | None, int, Source]] = []
+        self._failed_at: float | None = None
         self._rank_sources: dict[int, Source] = {}
         self._event_text = b""
         self._pipe_bytes = min(UNHINDERED_BYTES_PER_S, MAX_PIPE_BYTES // plan.nproc)
@@ -109,6 +110,7 @@ class Workload:
         with self._changed:
             self._halted = False
             self._exits.clear()
+            self._failed_at = None
             remove_files(self._paths.hooks, ["halting"])
             for source in self._rank_sources.values():
                 source.tail = b""
@@ -162,7 +164,8 @@ class Workload:
         self._drain()
         with self._changed:
             self._changed.wait_for(lambda: not self._started, 1)
-            self._exits += [(rank, 137, self._rank_sources[rank]) for rank in self._hooked_pids]
+            for rank in self._hooked_pids:
+                self._note_exit(rank, 137, self._rank_sources[rank])
             self._hooked_pids.clear()
             return [
                 Exit(
@@ -204,7 +207,16 @@ class Workload:
 
     @property
     def has_failed(self) -> bool:
-        return any(status for _, status, _ in self._exits)
+        return self._failed_at is not None
+
+    @property
+    def failed_for_s(self) -> float | None:
+        return None if (at := self._failed_at) is None else time.monotonic() - at
+
+    def _note_exit(self, rank: int | None, status: int, source: Source) -> None:
+        if status and self._failed_at is None:
+            self._failed_at = time.monotonic()
+        self._exits.append((rank, status, source))
 
     def _watch(self, argv: list[str], env: dict[str, str], rank: int | None) -> None:
         source = Source(self._logbook, rank)
@@ -217,7 +229,7 @@ class Workload:
             self._drain()  # A rank's own exit comes before its launcher's.
             with self._changed:
                 del self._started[process]
-                self._exits.append((rank, status, source))
+                self._note_exit(rank, status, source)
                 self._changed.notify_all()
 
         threading.Thread(target=wait, daemon=True).start()
@@ -374,5 +386,5 @@ class Workload:
                     self._rank_sources[rank] = Source(self._logbook, rank)
                     self._open_pipe(rank, self._rank_sources[rank])
             elif self._hooked_pids.pop(rank, None):
-                self._exits.append((rank, number, self._rank_sources[rank]))
+                self._note_exit(rank, number, self._rank_sources[rank])
         self._changed.notify_all()

@@ -161,7 +161,12 @@ class Bar:
 
     @property
     def has_failed(self) -> bool:
-        return any(pulse.has_failed for pulse in self._pulses)
+        return any(pulse.failed_for_s is not None for pulse in self._pulses)
+
+    @property
+    def failed_for_s(self) -> float:
+        """The time since the first process failed, as of the last pulse."""
+        return max((pulse.failed_for_s or 0 for pulse in self._pulses), default=0)
 
     @property
     def ended_well(self) -> bool:

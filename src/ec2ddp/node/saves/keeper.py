@@ -43,7 +43,7 @@ class Pulse(NamedTuple):
     events: list[Event]
     # What the run's step is ahead of a rank's own count.
     offset: int
-    has_failed: bool
+    failed_for_s: float | None
     worst_status: int | None
     work: str
 
@@ -53,7 +53,7 @@ class JobProcesses(Protocol):
     def worst_status(self) -> int | None: ...
 
     @property
-    def has_failed(self) -> bool: ...
+    def failed_for_s(self) -> float | None: ...
 
     def open_files(self) -> set[str] | None: ...
 
@@ -252,7 +252,7 @@ class Keeper:
         told = [event for event in events if event.kind not in ("opened", "appends", "writing", "removed")]
         offset = self._steps.offset(self.probes.progress())
         return Pulse(
-            ranks, told, offset, self._workload.has_failed, self._workload.worst_status, self._real_work
+            ranks, told, offset, self._workload.failed_for_s, self._workload.worst_status, self._real_work
         )
 
     def look(self, moves: list[Event], moment: Moment | None) -> Look:

@@ -65,10 +65,12 @@ def last_round(
     whole: Container[str],
     has_steps: bool,
     failed_nodes: set[int] | None,
+    failed_for_s: float = 0,
 ) -> Round:
     """Judge the files that were written since the last save or, in a job with steps, since the last step.
 
     `whole` names those that hold an optimizer beside the rest. `failed_nodes` is None while the job goes on.
+    Files do not rest after a process has failed, because it may be the one that had yet to write.
     """
     written = [file for file in files if file.writes and not file.is_log]
     steady = [file for file in written if not file.is_restless] or written
@@ -87,7 +89,7 @@ def last_round(
     gap_s = ages[size] - ages[size - 1] if has_repeated and size < len(ages) else math.inf
     since_s = ages[size - 1] + gap_s / 2 if gap_s < math.inf else math.inf
     found = [file for file in written if file.writes[0] < since_s and not file.is_gone]
-    quiet_s = min(file.age_s for file in (pacing if has_repeated else steady))
+    quiet_s = min(file.age_s for file in (pacing if has_repeated else steady)) - failed_for_s
     missing = expected - Counter(map(key_of, [*found, *(file for file in files if file.is_log)]))
     if lacking := set(missing) - _done_without(missing, written, whole, quiet_s, has_steps, has_repeated):
         return Round(found, "node{} has not written {}".format(*min(lacking).split(" ", 1)))

@@ -278,7 +278,7 @@ class Saver:
         new, has_steps = seen.checkpoint(last), bar.is_usable
         whole = {event.name for event in seen.wrote if event.detail.startswith(("whole", "fit"))}
         since = [file for file in scope if file.step >= seen.step or not has_steps]
-        found = plain_rule.last_round(since, last.groups, whole, has_steps, failed)
+        found = plain_rule.last_round(since, last.groups, whole, has_steps, failed, bar.failed_for_s)
         if not self._is_vouched_for(new, failed):
             if found.doubt:
                 return found.doubt
@@ -337,6 +337,7 @@ class Saver:
                 if has_succeeded:
                     builder.take(seen.checkpoint(builder.last) if may_save else None, is_last=True)
                 elif ending != "saved":
+                    self._bar.pulse()  # The look has taken time, which is no rest.
                     self._save_by_plain_rule(
                         {n for n, one in enumerate(self._plan.peers) if one.name == blamed}
                     )

@@ -2,7 +2,7 @@
 
 python resnet.py --data synthetic --model small --epochs 2
 torchrun --standalone --nproc_per_node gpu resnet.py --data cifar10
-torchrun --nnodes 4 --node_rank 0 --master_addr 10.0.0.1 --nproc_per_node gpu resnet.py --sync gossip
+torchrun --nnodes 4 --node_rank 0 --master_addr 10.0.0.1 --nproc_per_node gpu resnet.py --sync two-step
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ from tests.benchmarks.timing import timed
 TRAINERS = Path(__file__).parents[2] / "trainers"
 WORDS, CONTEXT, WIDTH, BATCH = 50_304, 1024, 768, 8
 PERIOD, ROUNDS, TARGET_MS = 30, 5, 20
-CASES = [("gossip", "int8"), ("two-step", "int8"), ("gossip", "none")]
+CASES = [("two-step", "orthogonal"), ("gossip", "orthogonal"), ("two-step", "nesterov")]
 
 
 class Transformer(nn.Module):
@@ -46,21 +46,19 @@ def measure(rank, meeting):
     with torch.device("cuda"):
         network = Transformer()
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
-    waits = []
 
     def train(model=None):
-        """One period. An exchange's blend and sending come first, and its transfer must end within."""
-        if model:
-            model.exchange()
-        for _ in range(PERIOD if rank == 0 else 0):
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = network(torch.randint(WORDS, (BATCH, CONTEXT), device="cuda"))
-            loss.backward()
-            optimizer.step()
+        """One period, in which each fragment takes its outer step, leaves, and is blended."""
+        for _ in range(PERIOD):
+            if rank == 0:
+                optimizer.zero_grad()
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = network(torch.randint(WORDS, (BATCH, CONTEXT), device="cuda"))
+                loss.backward()
+                optimizer.step()
+            if model:
+                model.exchange()
         torch.cuda.synchronize()
-        if model:
-            waits.append(1000 * timed(model.wait))
 
     def period_ms(model=None):
         dist.barrier()
@@ -69,18 +67,17 @@ def measure(rank, meeting):
     if rank == 0:
         length = sum(parameter.numel() for parameter in network.parameters())
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {length:,} parameters")
-    for method, compress in CASES:
-        model = Averaged(network, method, 1, compress=compress, warmup=0, nodes=[[0], [1]])
+    for method, outer in CASES:
+        model = Averaged(network, method, PERIOD, delay=3, outer=outer, nodes=[[0], [1]])
         period_ms(model)  # The first exchange allocates its buffers.
         rounds = [(period_ms(model), period_ms()) for _ in range(ROUNDS)]
         added = sorted(with_one - without for with_one, without in rounds)
         held_ms, plain_ms = statistics.median(added), statistics.median(without for _, without in rounds)
         if rank == 0:
             figures = f"{held_ms:.1f} ms ({added[0]:.1f} to {added[-1]:.1f}) | {held_ms / plain_ms:.1%}"
-            late_ms = statistics.median(waits[-ROUNDS:])
-            print(f"{method}, {compress}: {late_ms:.1f} ms of it is a late transfer", file=sys.stderr)
             verdict = "met" if held_ms < TARGET_MS else "**missed**"
-            print(f"| {method}, `{compress}` | {figures} of {plain_ms:.0f} ms | {verdict} |", flush=True)
+            print(f"| {method}, `{outer}` | {figures} of {plain_ms:.0f} ms | {verdict} |", flush=True)
+        model.wait()
     dist.destroy_process_group()
 
 

@@ -109,14 +109,31 @@ def test_a_run_resumes_exactly_from_every_step_of_a_period(tmp_path):
     ranks.run(tmp_path, resumes_anywhere, nodes=[1, 1, 1])
 
 
+@torch.inference_mode()
+def evaluate(model, call):
+    if call == "evaluate":
+        model(torch.zeros(1, dtype=torch.long))
+
+
 def loads_weights(world):
     loaded = {name: tensor + 5 for name, tensor in network().state_dict().items()}
-    for steps_before, call in [(0, "module"), (3, "model"), (3, "compiled"), (3, "average")]:
+    for steps_before, call in [
+        (0, "module"),
+        (3, "model"),
+        (3, "compiled"),
+        (3, "average"),
+        (3, "evaluate"),
+        (3, "reload"),
+    ]:
         model = Averaged(network(), period=2)
         calls = {"module": model.module, "model": model, "compiled": torch.compile(model, backend="eager")}
         for step in range(steps_before + 6):
             if step == steps_before:
+                evaluate(model, call)
+                if call == "reload":
+                    model.load_state_dict(model.state_dict())
                 model.module.load_state_dict(loaded)
+                evaluate(model, call)
                 if call == "average":
                     model.average()
             calls.get(call, model)(torch.zeros(1, dtype=torch.long))
@@ -127,6 +144,50 @@ def loads_weights(world):
 
 def test_weights_that_a_script_loads_are_not_taken_for_progress(tmp_path):
     ranks.run(tmp_path, loads_weights, nodes=[1, 1])
+
+
+def is_undisturbed(world):
+    def trained(wrap=lambda model: model, after_step=lambda model: None):
+        model = Averaged(network(), period=3)
+        called, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.05)
+        for step in range(10):
+            optimizer.zero_grad()
+            called(torch.tensor([step, 50 + world.rank])).square().mean().backward()
+            optimizer.step()
+            model.exchange()
+            after_step(model)
+        model.wait()
+        return model.module[1].weight.detach()
+
+    plain = trained()
+    torch.testing.assert_close(trained(lambda model: torch.compile(model, backend="aot_eager")), plain)
+    # Only the bias loses its outer step, which changes the weights little.
+    clamped = trained(after_step=lambda model: model.module[2].bias.detach().clamp_(-9, 9))
+    all_clamped = trained(after_step=lambda model: [one.detach().clamp_(-9, 9) for one in model.parameters()])
+    assert (clamped - plain).norm() < (all_clamped - plain).norm() / 5
+
+
+def test_compiling_or_clamping_one_parameter_leaves_the_outer_step_on(tmp_path):
+    ranks.run(tmp_path, is_undisturbed, nodes=[1, 1])
+
+
+def loads_in_place(world, folder):
+    from torch.distributed import checkpoint
+
+    saved, fresh = Averaged(network(), period=2), Averaged(network())
+    run(saved, world, range(5))
+    saved.average()
+    checkpoint.save(saved.state_dict(), checkpoint_id=folder)
+    checkpoint.load(state := fresh.state_dict(), checkpoint_id=folder)
+    fresh.load_state_dict(state)
+    fresh.exchange()
+    assert (fresh.steps, fresh.schedule) == (6, saved.schedule) and torch.equal(
+        weights(fresh), weights(saved)
+    )
+
+
+def test_a_distributed_checkpoint_loads_into_a_model_with_other_fragments(tmp_path):
+    ranks.run(tmp_path, loads_in_place, tmp_path / "saved", nodes=[1, 1])
 
 
 def meets_a_slow_link(world):

@@ -96,6 +96,15 @@ def goes_on_from_the_sample(world):
     model.exchange()
     assert (model.period, model.module.bias.item() - before) == (2, pytest.approx([1, -1][world.rank]))
 
+    # As it would be before its period was measured.
+    state = torch.load(Path(__file__).parents[1] / "stored/c86483a/averaged.pt")[world.rank]
+    state["_extra_state"]["period"] = None
+    early = Averaged(torch.nn.Linear(2, 1))
+    early.load_state_dict(state)
+    for _ in range(12):
+        early.exchange()
+    assert (early.settings.method, early.settings.outer) == ("gossip", "none") and early.period
+
 
 def test_the_stored_state_resumes(tmp_path):
     ranks.run(tmp_path, goes_on_from_the_sample, nodes=[1, 1])
@@ -124,8 +133,8 @@ def test_a_script_may_end_with_an_exchange_in_flight():
 
 def warns(world):
     loop = Loop(world, period=50, warmup=0)
-    loop.train(range(2))
-    with pytest.warns(UserWarning, match="exchanged nothing in 2 steps"):
+    loop.train(range(12))
+    with pytest.warns(UserWarning, match="exchanged nothing in 12 steps"):
         loop.model.average()
 
 

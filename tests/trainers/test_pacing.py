@@ -2,7 +2,7 @@ import itertools
 import random
 
 import pytest
-from ec2ddp_sync.pacing import MARGIN, NEGLIGIBLE_S, Costs, first_schedule, fitted
+from ec2ddp_sync.pacing import MARGIN, Costs, first_schedule, fitted
 from ec2ddp_sync.settings import Settings, with_defaults
 
 SMALL, LARGE = 140_000, 124_000_000
@@ -39,7 +39,7 @@ def test_any_schedule_sends_each_fragment_once_a_period_and_one_at_a_time(seed):
         assert all(later - earlier >= delay > 0 for earlier, later in itertools.pairwise(steps))
         seconds = costs.latency + costs.transfer / fragments
         if asked == "auto":
-            assert MARGIN * seconds <= delay * costs.step or seconds < NEGLIGIBLE_S
+            assert MARGIN * seconds <= delay * costs.step
         else:
             assert period == asked
 

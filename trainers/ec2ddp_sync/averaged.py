@@ -8,6 +8,7 @@ from datetime import timedelta
 from statistics import median
 from typing import Any, ContextManager, Literal, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +21,9 @@ from ec2ddp_sync.link import Link, hops
 from ec2ddp_sync.nodes import Nodes
 from ec2ddp_sync.pacing import Schedule
 from ec2ddp_sync.settings import Settings, with_defaults
+
+# As torch.compiler.disable, but with no slow import. Before PyTorch 2.1 there is neither.
+_not_compiled: Any = getattr(torch, "_disable_dynamo", lambda function: function)
 
 
 class Averaged(nn.Module):
@@ -47,8 +51,9 @@ class Averaged(nn.Module):
         timeout: timedelta = timedelta(minutes=30),
         **ddp_options: Any,
     ) -> None:
-        """An option that is left out has its default (see `Settings`), or its value in a loaded state.
+        """An option that is left out has its default (see `Settings`).
 
+        A loaded state brings its own options, unless it contradicts one that is given here.
         `nodes` lists each node's ranks, if LOCAL_RANK does not tell. Other options go to a node's own DDP.
         """
         super().__init__()
@@ -74,7 +79,9 @@ class Averaged(nn.Module):
         self._step_times: list[float] = []
         self._resumed_at: float | None = None
         self._must_begin_anew = False
-        self._edits = self._edits_so_far() if self._nodes.is_leader else None
+        # Each parameter's count of writes in place, from the end of one step until the next begins.
+        self._versions: list[int] | None = None
+        self.register_load_state_dict_post_hook(Averaged._watch_for_edits)  # type: ignore[no-untyped-call]
         self._follow(pacing.first_schedule(self.settings, self._length))
 
     @property
@@ -83,8 +90,8 @@ class Averaged(nn.Module):
         return self.schedule.period if self._is_measured or self.settings.period != "auto" else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._edits is not None:
-            self._notice_edits()
+        if self._exchanges:
+            self._begin_pass()
         return self._runner[0](*args, **kwargs)
 
     def no_sync(self) -> ContextManager[None]:
@@ -102,12 +109,12 @@ class Averaged(nn.Module):
         elif self.steps <= self.settings.warmup:
             self._agree()
         else:
-            if self.steps == 1:  # A script may have loaded weights, and call its module directly.
-                self._forget_progress()
+            if self.steps == 1:  # A script may have loaded weights since it made this.
+                self._forget_progress(self._pieces)
             if not self._is_measured:
                 self._measure()
             self._take_turn(self.steps - self._first_step)
-        self._edits = self._edits_so_far() if self._exchanges else None
+        self._watch_for_edits()
         self._resumed_at = None if self._is_measured else self._clock()
 
     def wait(self) -> None:
@@ -122,13 +129,13 @@ class Averaged(nn.Module):
         if self.steps and not (self.exchanges or self._must_begin_anew):
             advice = f"Shorten the period of {self.schedule.period}."
             warnings.warn(f"The nodes exchanged nothing in {self.steps} steps. {advice}", stacklevel=2)
-        if self._edits is not None:
-            self._notice_edits()
+        self._notice_edits()
         self._average()
-        self._edits = self._edits_so_far() if self._exchanges else None
+        self._watch_for_edits()
 
     def get_extra_state(self) -> dict[str, Any]:
         """Part of `state_dict`: the schedule, the outer optimizer, and the exchange that is under way."""
+        self._notice_edits()
         return {
             "format": states.FORMAT,
             "settings": self.settings._asdict(),
@@ -137,7 +144,8 @@ class Averaged(nn.Module):
             "is_measured": self._is_measured,
             "first_step": self._first_step,
             **{name: getattr(self, name) for name in ("steps", "exchanges", "bytes_sent")},
-            "fragments": [exchange.state_dict() for exchange in self._exchanges],
+            # torch.distributed.checkpoint takes a tuple whole, and so loads any number of fragments.
+            "fragments": tuple(exchange.state_dict() for exchange in self._exchanges),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -145,7 +153,7 @@ class Averaged(nn.Module):
         state = states.upgraded(state, self._given)
         self.wait()
         self.steps, self.exchanges, self.bytes_sent = state["steps"], state["exchanges"], state["bytes_sent"]
-        is_same_run = self._given.items() <= state["settings"].items() and bool(state["schedule"])
+        is_same_run = self._given.items() <= state["settings"].items()
         if is_same_run:
             self.settings, self._is_measured = Settings(**state["settings"]), state["is_measured"]
             self._first_step = state["first_step"]
@@ -156,7 +164,7 @@ class Averaged(nn.Module):
         if not self._must_begin_anew:
             for exchange, own in zip(self._exchanges, state["fragments"]):
                 exchange.load_state_dict(own)
-        self._edits = self._resumed_at = None
+        self._versions = self._resumed_at = None
 
     def _follow(self, schedule: Schedule) -> None:
         self.schedule, self._fragments = schedule, cut(self._pieces, schedule.fragments)
@@ -170,7 +178,8 @@ class Averaged(nn.Module):
         self._average()
         self._follow(schedule)
         self._first_step, self._must_begin_anew = max(self.steps, self.settings.warmup), False
-        self._count(self._length, "two-step", "none")
+        self._count_bytes(self._length, "two-step", "none")
+        self.exchanges += 1
 
     def _take_turn(self, step: int) -> None:
         delay = self.schedule.delay
@@ -189,12 +198,13 @@ class Averaged(nn.Module):
         for number, fragment in list(enumerate(self._fragments)) * rounds:
             self._send(number, fragment.read() if self._exchanges else None)
             self._blend(number, 1.0)
-        self._forget_progress()
+        self._forget_progress(self._pieces)
 
     def _send(self, number: int, values: Tensor | None) -> None:
         if values is not None:
             self._exchanges[number].send(values)
-        self._count(self._fragments[number].length, self.settings.method, self.settings.compress)
+        self.exchanges += 1
+        self._count_bytes(self._fragments[number].length, self.settings.method, self.settings.compress)
 
     def _blend(self, number: int | None, alpha: float) -> None:
         if number is not None and number < len(self._fragments):
@@ -206,10 +216,9 @@ class Averaged(nn.Module):
         if self._nodes.within is not None:
             fragment.write(self._nodes.from_leader(fragment.read()))
 
-    def _count(self, numbers: int, method: str, compress: str) -> None:
+    def _count_bytes(self, numbers: int, method: str, compress: str) -> None:
         partners = 2 if method == "gossip" else len(self._nodes.leaders)
         self.bytes_sent += 2 * (partners - 1) / partners * BYTES_PER_NUMBER[compress] * numbers
-        self.exchanges += 1
 
     def _average(self) -> None:
         self.wait()
@@ -231,7 +240,7 @@ class Averaged(nn.Module):
         self.wait()
         first = self._fragments[0]
         found = measuring.measure(first, self._link, self.settings) if self._exchanges else (0, 0, 0)
-        self._count(measuring.TRIES * first.length, self.settings.method, self.settings.compress)
+        self._count_bytes(measuring.TRIES * first.length, self.settings.method, self.settings.compress)
         step, latency, transfer, overhead = self._nodes.highest(median(self._step_times), *found)
         costs = pacing.Costs(step, latency, transfer * self._length, overhead * self._length)
         self._is_measured, schedule = True, pacing.fitted(self.settings, self._length, costs)
@@ -241,15 +250,22 @@ class Averaged(nn.Module):
     def _clock(self) -> float:
         return measuring.clock(self._pieces[0].parameter.device)
 
-    def _edits_so_far(self) -> int:
-        return sum(piece.parameter._version for piece in self._pieces)
+    def _watch_for_edits(self, *_: object) -> None:
+        self._versions = [piece.parameter._version for piece in self._pieces] if self._exchanges else None
+
+    @_not_compiled  # type: ignore[untyped-decorator]
+    def _begin_pass(self) -> None:
+        self._notice_edits()
+        if self.module.training and torch.is_grad_enabled():  # All changes until `exchange` are this step's.
+            self._versions = None
 
     def _notice_edits(self) -> None:
         """Weights that were loaded between two steps are no progress, which an outer step would multiply."""
-        if self._edits != self._edits_so_far():
-            self._forget_progress()
-        self._edits = None
+        pairs = zip(self._pieces, self._versions or ())
+        if edited := [piece for piece, version in pairs if piece.parameter._version != version]:
+            self._forget_progress(edited)
+            self._watch_for_edits()
 
-    def _forget_progress(self) -> None:
+    def _forget_progress(self, pieces: Sequence[Piece]) -> None:
         for exchange in self._exchanges:
-            exchange.forget_progress()
+            exchange.forget_progress({id(piece.parameter) for piece in pieces})

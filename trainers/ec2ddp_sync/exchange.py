@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Container
 
 import torch
 from torch import Tensor
@@ -78,9 +78,11 @@ class Exchange:
         if self._outer:
             self._outer.anchor += common - before
 
-    def forget_progress(self) -> None:
-        if self._outer:
-            self._outer.anchor = self._fragment.read()
+    def forget_progress(self, parameter_ids: Container[int]) -> None:
+        anchors = self._fragment.views(self._outer.anchor) if self._outer else []
+        for anchor, piece in zip(anchors, self._fragment.pieces):
+            if id(piece.parameter) in parameter_ids:
+                anchor.copy_(piece.tensor)
 
     def state_dict(self) -> dict[str, Any]:
         self.wait()

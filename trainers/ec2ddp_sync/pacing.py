@@ -69,7 +69,8 @@ def fitted(settings: Settings, length: int, costs: Costs) -> Schedule:
         affordable = math.ceil(costs.overhead / MOST_OVERHEAD / costs.step)
         settings = settings._replace(period=max(SHORTEST_AUTO_PERIOD, affordable, steps_for_one_of(1)))
     period, fewest, delay = first = first_schedule(settings, length)
-    if steps_for_one_of(fewest) <= delay or costs.latency + costs.transfer / fewest < NEGLIGIBLE_S:
+    is_negligible = not is_auto and costs.latency + costs.transfer / fewest < NEGLIGIBLE_S
+    if is_negligible or steps_for_one_of(fewest) <= delay:
         return first
     spare = max(period * costs.step / MARGIN - costs.transfer, MOST_LATENCY * costs.transfer)
     room = MOST_FRAGMENTS if is_auto else period // delay  # A measured period stretches to hold them.

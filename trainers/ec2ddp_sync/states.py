@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ec2ddp_sync.pacing import SHORTEST_AUTO_PERIOD
 from ec2ddp_sync.settings import Settings
 
 FORMAT = 2
@@ -18,7 +19,8 @@ def upgraded(state: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     # Format 1 had no outer step, and sent the whole model at once, by default a period before its blend.
     method, compress, blend, *place = state["kind"]
     asked, delay = given.get("period", "auto"), given.get("delay")
-    period = state["period"] if asked == "auto" else asked
+    known = state["period"] if asked == "auto" else asked
+    period = known or SHORTEST_AUTO_PERIOD
     settings = Settings(method, asked, delay, compress, "none", blend=blend)
     settings = settings._replace(warmup=given.get("warmup", state["first_step"]), alpha=given.get("alpha", 1))
     exchange = {"count": state["exchanges"], "known": state["known"], "arrived": state["arrived"]}
@@ -26,8 +28,8 @@ def upgraded(state: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         **{name: state[name] for name in ("steps", "exchanges", "bytes_sent", "first_step")},
         "format": FORMAT,
         "settings": settings._asdict(),
-        "place": place,
-        "schedule": period and [period, 1, period if delay is None else delay],
-        "is_measured": bool(period),
+        "place": place if known else None,
+        "schedule": [period, 1, period if delay is None else delay],
+        "is_measured": bool(known),
         "fragments": [] if state["arrived"] is None else [exchange],
     }

@@ -233,8 +233,8 @@ def fit(
     saved = learner.resume(settings)
     if last_step < (needed := learner.sync.steps_until_mixed()):
         world.say(
-            f"warning: the run ends after {last_step} steps, but nodes first learn of each other after "
-            f"{needed}, so each trains alone. Lower --period."
+            f"warning: the run ends after {last_step} steps, but the nodes need {needed} to exchange "
+            "the whole model once. Lower --period."
         )
     done, seconds = (saved["step"], saved["seconds"]) if saved else (0, 0.0)
     if saved:

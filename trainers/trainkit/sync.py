@@ -75,7 +75,7 @@ class Sync:
         return self.settings.given()
 
     def steps_until_mixed(self) -> int:
-        """Before this many steps, no node has learnt anything of another."""
+        """After this many steps, the nodes have exchanged the whole model once."""
         return 1
 
     def after_step(self, step: int) -> None:

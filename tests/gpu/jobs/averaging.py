@@ -13,7 +13,7 @@ dist.init_process_group("cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo
 
 def make(device, **options):
     torch.manual_seed(0)
-    return Averaged(torch.nn.Linear(500, 501).to(device), period=2, warmup=1, **options)
+    return Averaged(torch.nn.Linear(500, 501).to(device), period=2, delay=1, warmup=1, **options)
 
 
 @torch.no_grad()

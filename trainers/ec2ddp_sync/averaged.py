@@ -179,7 +179,6 @@ class Averaged(nn.Module):
         self._follow(schedule)
         self._first_step, self._must_begin_anew = max(self.steps, self.settings.warmup), False
         self._count_bytes(self._length, "two-step", "none")
-        self.exchanges += 1
 
     def _take_turn(self, step: int) -> None:
         delay = self.schedule.delay

@@ -45,4 +45,5 @@ def advise(model_mb: float, step_ms: float, gbit_per_s: float, ranks: int) -> Ch
         )
     steps = math.ceil(ring_ms / 4 / step_ms)
     fix = "Try two-step or gossip (--sync two-step, or ec2ddp_sync.Averaged). "
-    return Check("link", "warning", detail, f"{fix}The link can hide an exchange in {count(steps, 'step')}.")
+    expected = f"The link can hide an exchange in {count(steps, 'step')}, and --period auto is the default."
+    return Check("link", "warning", detail, fix + expected)

@@ -201,9 +201,10 @@ def test_with_time_to_spare_on_demand_nodes_are_let_go_once_the_pace_is_known(ac
     wait_until(lambda: "It waits for spot for up to 19h" in lab.ec2ddp("status").stdout, 90)
     wait_until(lambda: not nodes(lab))
     assert "is due by" in lab.ec2ddp("status").stdout
+    log = bastion_of(lab).path(f"{QUEUE}/log")
+    assert "x on-demand" not in log.read_text().partition(" started on ")[2]
     lab.fail("DescribeImages", "Unavailable", 8, status=503)  # As many as one call tries.
     set_spot(lab, None)
-    log = bastion_of(lab).path(f"{QUEUE}/log")
     wait_until(lambda: "with 1 spot node" in log.read_text(), 240)
     assert "AWS refused DescribeImages" in log.read_text()
     lab.ec2ddp("down", "--yes")

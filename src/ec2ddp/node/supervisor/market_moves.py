@@ -83,13 +83,16 @@ class MarketMoves:
         return _MARKETS.get(self.move, ())
 
     def update(self, deadline: float | None, may_move: bool) -> None:
-        if self._provider and self._switch and self.is_switching:
-            return self._carry_on(self._provider, self._switch)
+        if self._provider and (switch := self._switch) and self.is_switching:
+            self._carry_on(self._provider, switch)
+            # A pause leaves nodes missing. With no move chosen in this round, any market would fill in.
+            if self.is_switching or switch.market:
+                return
         self.move, self.note, self.is_undecided = "stay", None, False
         if not (
             self._provider and may_move and self._poll.roster.like.get("fallback") and self._schedule.dues
         ):
-            return None
+            return
         fit = [
             node for node in self._poll.roster.nodes if node.id and node.id not in self._replacement.doomed
         ]
@@ -104,7 +107,7 @@ class MarketMoves:
         is_settled = not any(node.id in self.leaving for node in self._poll.roster.nodes)
         if self.move in _SWITCHES and is_settled and not self._replacement.is_at_work:
             self._begin(fit, *_SWITCHES[self.move])
-        return None
+        return
 
     def _situation(self, fit: list[Member], deadline: float | None) -> Situation:
         roster, answers = self._poll.roster, self._poll.answers
